@@ -1,0 +1,1 @@
+"""The three research models, rebuilt on the fused ops."""

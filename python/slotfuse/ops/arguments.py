@@ -1,0 +1,90 @@
+"""Argument checks, written as the shape contract of an op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+class Arguments:
+    """Checks one call's tensors against layouts such as ``"B T M"`` or ``"... H D"``.
+
+    A name takes its size from the first tensor that has it, a number stands for itself, and a
+    leading ``...`` for any dimensions, the same ones each time. All tensors share one device.
+    Only metadata is read.
+    """
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self.sizes: dict[str, Any] = {}
+        self._first: tuple[str, torch.device] | None = None
+
+    def __getitem__(self, name: str) -> int:
+        return self.sizes[name]
+
+    def tensor(
+        self, name: str, value: Tensor, *layouts: str, dtypes: tuple[torch.dtype, ...] = FLOATS
+    ) -> None:
+        """Check that `value` has one of `dtypes`, and the first of `layouts` that has its rank."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{self.op}: {name} must be a tensor, got {type(value).__name__}")
+        if type(value) is not Tensor and hasattr(value, "device_mesh"):
+            raise TypeError(
+                f"{self.op}: {name} must be a local tensor, got a DTensor; "
+                "pass its to_local() or full_tensor()"
+            )
+        if value.dtype not in dtypes:
+            expected = " or ".join([str(dtype) for dtype in dtypes])
+            raise TypeError(f"{self.op}: {name} must have dtype {expected}, got {value.dtype}")
+        if self._first is None:
+            self._first = (name, value.device)
+        elif value.device != self._first[1]:
+            raise ValueError(
+                f"{self.op}: {name} must be on {self._first[1]} like {self._first[0]}, "
+                f"got {value.device}"
+            )
+        for layout in layouts:
+            if self._bind(layout.split(), value.shape):
+                return
+        expected = " or ".join([self._describe(layout) for layout in layouts])
+        raise ValueError(f"{self.op}: {name} must have shape {expected}, got {list(value.shape)}")
+
+    def optional(
+        self,
+        name: str,
+        value: Tensor | None,
+        *layouts: str,
+        dtypes: tuple[torch.dtype, ...] = FLOATS,
+    ) -> None:
+        """As `tensor`, for an argument that may be None."""
+        if value is not None:
+            self.tensor(name, value, *layouts, dtypes=dtypes)
+
+    def at_least(self, minimum: int, *names: str) -> None:
+        """Check that each named size is `minimum` or more."""
+        for name in names:
+            if self.sizes[name] < minimum:
+                raise ValueError(
+                    f"{self.op}: size {name} must be at least {minimum}, got {self.sizes[name]}"
+                )
+
+    def _bind(self, dims: list[str], shape: torch.Size) -> bool:
+        sizes: list[Any] = list(shape)
+        if dims and dims[0] == "..." and len(sizes) >= len(dims) - 1:
+            leading = len(sizes) - len(dims) + 1
+            sizes = [sizes[:leading], *sizes[leading:]]
+        if len(sizes) != len(dims):
+            return False
+        bound = dict(self.sizes)
+        for dim, size in zip(dims, sizes, strict=True):
+            if size != (int(dim) if dim.isdigit() else bound.setdefault(dim, size)):
+                return False
+        self.sizes = bound
+        return True
+
+    def _describe(self, layout: str) -> str:
+        dims = [f"{dim}={self.sizes[dim]}" if dim in self.sizes else dim for dim in layout.split()]
+        return f"[{', '.join(dims)}]"

@@ -1,0 +1,91 @@
+"""One definition of a kernel call, serving eager mode, autograd and `torch.compile`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Save = Callable[[Any, tuple[Any, ...], Any], None]
+Backward = Callable[..., tuple[Tensor | None, ...]]
+
+
+def holds_data(output: Tensor) -> bool:
+    """Whether a newly allocated output is real, rather than a tracer's stand-in for its shape."""
+    return type(output) is Tensor and not output.is_meta
+
+
+def kernel_op(
+    name: str, *, save: Save | None = None, backward: Backward | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function that allocates outputs and launches kernels into ``slotfuse::<name>``.
+
+    The function takes annotated positional arguments, changes none of them, returns new tensors,
+    and launches only if `holds_data` for them. So it is also its own shape rule under tracing.
+
+    ``save(ctx, inputs, output)`` and ``backward(ctx, *gradients)`` are those of an autograd
+    Function. The gradient of an unused output arrives as None, but never all of them at once.
+    `backward` launches through another kernel op.
+
+    Eager calls go straight to the function or its autograd Function, which skips the dispatcher.
+    Under compilation, dispatch modes and tensor subclasses, they go through the registered op.
+    """
+
+    def decorate(launch: Callable[P, R]) -> Callable[P, R]:
+        registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=())
+        registered.register_fake(launch)
+        tracked: Callable[..., R] = launch
+        if save is not None and backward is not None:
+            tracked = _attach_autograd(name, launch, registered, save, backward)
+
+        @wraps(launch)
+        def call(*args: Any) -> R:
+            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+                return registered(*args)
+            needs_grad = False
+            for arg in args:
+                if isinstance(arg, Tensor):
+                    if type(arg) not in (Tensor, Parameter):
+                        return registered(*args)
+                    needs_grad |= arg.requires_grad
+            return (tracked if needs_grad and torch.is_grad_enabled() else launch)(*args)
+
+        return call  # type: ignore[return-value]
+
+    return decorate
+
+
+def _attach_autograd(
+    name: str, launch: Callable[..., R], registered: Any, save: Save, backward: Backward
+) -> Callable[..., R]:
+    """Register the derivative of the op, and return the same thing as an autograd Function."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
+
+    def first_derivative(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name}: the kernel has no second derivative; for create_graph=True, "
+                "run the forward pass under slotfuse.use_backend('reference')"
+            )
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        return backward(ctx, *gradients)
+
+    # A Function with its own setup_context would bind a signature on every call.
+    def forward(ctx: Any, *inputs: Any) -> R:
+        output = launch(*inputs)
+        setup_context(ctx, inputs, output)
+        return output
+
+    registered.register_autograd(first_derivative, setup_context=setup_context)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
+    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    return function.apply

@@ -1,0 +1,28 @@
+"""The rule that gates, states and sums are float32 or wider."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """float64 if any of the tensors is, otherwise float32."""
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def log_keep_floor(dtype: torch.dtype) -> float:
+    """The least `log_keep` that counts: what a slot keeps below this is lost in `dtype` anyway."""
+    return (-60 if dtype == torch.float64 else -30) * math.log(2)
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """A context in which matrix products on the device of `tensor` keep their operands' dtype."""
+    if tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)

@@ -1,0 +1,1 @@
+"""Plain PyTorch for each op: the fallback on any device. Arguments arrive checked."""
