@@ -1,0 +1,129 @@
+"""Softmax attention with time before heads, over PyTorch's own kernels.
+
+Queries are ``[B, T, H, D]``, keys and values ``[B, S, G, D]``, and G divides H.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from slotfuse.backend import gpu_obstacle
+
+# PyTorch's memory-efficient kernel copies a mask whose rows are not a multiple of this.
+_MASK_ALIGNMENT = 16
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention, ``[B, T, H, D]``.
+
+    `mask` broadcasts to ``[B, 1, T, S]``, and is True where a key is visible or else additive.
+    `causal` takes its place when queries and keys start together.
+    """
+    batch, length, heads, size = q.shape
+    groups = k.shape[2]
+    if groups != heads and length == 1 and not causal:
+        # One token's heads become the rows of their group, so that no key is repeated.
+        rows = q.reshape(batch, groups, heads // groups, size).transpose(1, 2)
+        out = attend(rows, k, v, mask=mask, dropout=dropout)
+        return out.transpose(1, 2).reshape(batch, 1, heads, v.shape[-1])
+    if q.is_cuda and not (mask is None and _flash_applies(q)):
+        # With grouped heads, PyTorch would leave its fused kernels and store T x S scores.
+        k, v = _repeat_heads(k, heads), _repeat_heads(v, heads)
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=causal,
+        enable_gqa=k.shape[2] != heads,
+    )
+    return out.transpose(1, 2)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask in the form that the kernels take, to convert once for all layers."""
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Sequences packed along T, in a batch of one."""
+
+    cu_seqlens: Tensor  # [N + 1], rising from 0 to T
+    index: Tensor  # [T], each token's document
+    positions: Tensor  # [T], each token's place in its document
+    longest: int  # a bound on a document's length, known without reading the device
+
+    @staticmethod
+    def locate(cu_seqlens: Tensor, length: int, longest: int) -> "Documents":
+        """Find the document of each of `length` tokens."""
+        tokens = torch.arange(length, device=cu_seqlens.device)
+        index = torch.searchsorted(cu_seqlens[1:].long().contiguous(), tokens, right=True)
+        return Documents(cu_seqlens, index, tokens - cu_seqlens[index], longest)
+
+
+def attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+    """Causal attention within each document, in memory linear in T."""
+    length, heads = q.shape[1:3]
+    if _flash_applies(q):
+        k, v = _repeat_heads(k, heads), _repeat_heads(v, heads)
+        offsets, longest = documents.cu_seqlens.int().contiguous(), documents.longest
+        out = varlen_attn(q[0], k[0], v[0], offsets, offsets, longest, longest, window_size=(-1, 0))
+        assert isinstance(out, Tensor)
+        return out[None]
+
+    # Cut T into blocks as long as the longest document. A block sees itself and the one before.
+    block = torch.sym_min(documents.longest, torch.sym_max(length, 1))
+    blocks = (length + block - 1) // block
+    starts = torch.arange(blocks, device=q.device)[:, None] * block
+    queries = (starts + torch.arange(block, device=q.device)).clamp_max(length - 1)
+    keys = starts + torch.arange(-block, block, device=q.device)
+    behind = queries[:, :, None] - keys[:, None, :]
+    visible = (behind >= 0) & (behind <= documents.positions[queries][:, :, None])
+    keys = keys.clamp(0, length - 1)
+    out = attend(q[0, queries], k[0, keys], v[0, keys], mask=visible[:, None])
+    return out.flatten(0, 1)[None, torch.arange(length, device=q.device)]
+
+
+class KVCache:
+    """One layer's keys and values for generation, each row filled to its own length.
+
+    The buffers are allocated by the first `write` and then stay in place, as a captured step
+    needs. They start as zeros, since a masked NaN would still reach the output.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity + -capacity % _MASK_ALIGNMENT
+        self._buffers: list[Tensor] = []
+
+    def write(self, k: Tensor, v: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Store ``[B, T, G, D]`` at `places`, ``[T]`` or ``[B, T]``, and return the whole buffers.
+
+        Those are ``[B, capacity, G, D]``: attend to them under a mask.
+        """
+        if not self._buffers:
+            self._buffers = [x.new_zeros(x.shape[0], self.capacity, *x.shape[2:]) for x in (k, v)]
+        keys, values = self._buffers
+        places = places[..., None, None]
+        return keys.scatter_(1, places.expand_as(k), k), values.scatter_(1, places.expand_as(v), v)
+
+
+def _flash_applies(q: Tensor) -> bool:
+    size = q.shape[-1]
+    return q.element_size() == 2 and size % 8 == 0 and size <= 192 and not gpu_obstacle(q.device)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], dim=2)

@@ -1,0 +1,114 @@
+"""Cross-entropy straight from hidden states, without keeping the logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from slotfuse.nn.projections import is_plain, pack
+from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.precision import wide_dtype, without_autocast
+
+IGNORE_INDEX = -100
+
+# Tokens are split into more chunks as the vocabulary grows. The count does not depend on B or T,
+# so one compiled graph serves every shape.
+_COLUMNS_PER_CHUNK = 4096
+_MAX_CHUNKS = 8
+
+
+def head_cross_entropy(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
+    """The mean cross-entropy of ``head(hidden)``, ``[..., V]``, against `targets`, ``[...]``.
+
+    Targets of -100 are ignored; if all are, the loss and its gradients are 0. For a plain head
+    without a bias, logits exist for a chunk of tokens at a time and none are kept.
+    """
+    check = Arguments("cross-entropy")
+    check.tensor("hidden", hidden, "... D")
+    check.tensor("targets", targets, "...", dtypes=INTEGERS)
+    if not is_plain(head) or head.bias is not None:
+        return cross_entropy(head(hidden), targets)
+    weight, vocab = pack([head.weight]).weight, head.weight.shape[0]
+    hidden, targets = hidden.flatten(0, -2).to(weight.dtype), targets.flatten().long()
+    needs = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight)]
+    return _CrossEntropy.apply(hidden, weight, targets, vocab, *needs)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """As `head_cross_entropy`, from logits that exist already."""
+    logits = logits.flatten(0, -2).to(wide_dtype(logits))
+    return F.cross_entropy(logits, targets.flatten().long(), reduction="sum") / _counted(targets)
+
+
+def _counted(targets: Tensor) -> Tensor:
+    return (targets != IGNORE_INDEX).sum().clamp_min(1)
+
+
+def _sum_over_chunks(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int, for_hidden: bool, for_weight: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The summed loss and the gradients asked for. Rows of `weight` past `vocab` are padding."""
+    dtype, tokens = wide_dtype(hidden), hidden.shape[0]
+    chunks = min(-(-vocab // _COLUMNS_PER_CHUNK), _MAX_CHUNKS)
+    columns = torch.arange(weight.shape[0], device=weight.device)
+    losses, d_hidden, d_weight = [], [], None
+    with without_autocast(hidden):
+        for chunk in range(chunks):
+            rows = slice(chunk * tokens // chunks, (chunk + 1) * tokens // chunks)
+            counts = targets[rows, None] != IGNORE_INDEX  # [n, 1]
+            wanted = targets[rows, None] * counts  # [n, 1]
+            logits = F.linear(hidden[rows], weight)
+            if weight.shape[0] > vocab:
+                logits.masked_fill_(columns >= vocab, -torch.inf)
+            log_probs = logits.log_softmax(-1, dtype=dtype)
+            losses.append(-torch.where(counts, log_probs[:, :vocab].gather(1, wanted), 0).sum())
+            if not (for_hidden or for_weight):
+                continue
+            # Ignored rows are zeroed on the narrow side of each product.
+            d_logits = _minus_one_hot(log_probs.exp_(), wanted, columns).to(hidden.dtype)
+            if for_hidden:
+                d_hidden.append((d_logits @ weight) * counts)
+            if for_weight:
+                part = d_logits.T @ (hidden[rows] * counts)
+                d_weight = part.to(dtype) if d_weight is None else d_weight.add_(part)
+    return torch.stack(losses).sum(), torch.cat(d_hidden) if for_hidden else None, d_weight
+
+
+def _minus_one_hot(probs: Tensor, wanted: Tensor, columns: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return probs - (columns == wanted).to(probs.dtype)  # fuses, where a scatter would not
+    return probs.scatter_(1, wanted, probs.gather(1, wanted) - 1)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits exist; the backward pass only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocab: int,
+        for_hidden: bool,
+        for_weight: bool,
+    ) -> Tensor:
+        total, d_hidden, d_weight = _sum_over_chunks(
+            hidden, weight, targets, vocab, for_hidden, for_weight
+        )
+        count = _counted(targets)
+        ctx.save_for_backward(d_hidden, d_weight, count)
+        return total / count
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError(
+                "the fused cross-entropy has no second derivative; for create_graph=True, "
+                "compute the loss from the model's logits"
+            )
+        d_hidden, d_weight, count = ctx.saved_tensors
+        scale = d_loss / count
+        scaled = [None if d is None else d.to(scale.dtype) * scale for d in (d_hidden, d_weight)]
+        return *scaled, None, None, None, None

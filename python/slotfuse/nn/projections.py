@@ -1,0 +1,115 @@
+"""Functions over the weights of linear layers and norms, which the models and `patch` share.
+
+Reading ``layer.weight`` in place of calling ``layer`` would skip an adapter or a hook, and fails on
+a layer that is sharded by itself. So weights are read only from modules that are `is_plain`; any
+other module is called.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+
+Projection = Callable[[Tensor], Sequence[Tensor]]
+"""From an input to the outputs of several layers."""
+
+# cuBLAS keeps its fastest kernels for widths that are multiples of this. A CPU gains nothing.
+COLUMN_ALIGNMENT = {"cuda": 64}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs any hook, its own or a global one."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_backward_pre_hooks
+        or module_globals._global_backward_hooks
+    )
+
+
+def runs_as(module: nn.Module, kind: type[nn.Module], method: str = "forward") -> bool:
+    """Whether `module` is a `kind` whose `method` neither a subclass nor the instance replaces."""
+    return (
+        isinstance(module, kind)
+        and getattr(type(module), method) is getattr(kind, method)
+        and method not in module.__dict__
+    )
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
+    """Whether calling `module` does just what ``kind.forward`` says, with ordinary tensors.
+
+    It does not if it is wrapped, overridden, hooked, parametrized, quantized or sharded.
+    """
+    if not runs_as(module, kind) or has_hooks(module) or "parametrizations" in module._modules:
+        return False
+    for parameter in module._parameters.values():
+        if parameter is not None and type(parameter) not in (nn.Parameter, Tensor):
+            return False
+    return True
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `x`, which autocast lowers."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x.dtype
+    return torch.get_autocast_dtype(x.device.type)
+
+
+@dataclass(frozen=True)
+class PackedLinear:
+    """Several linear maps of one input as a single matrix product. Made by `pack`."""
+
+    weight: Tensor  # [sum(widths) + padding, in], already in the dtype of the product
+    bias: Tensor | None
+    widths: list[int]
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        """Each map's output, as a slice of the one product."""
+        product = F.linear(x, self.weight, self.bias)
+        if product.shape[-1] == self.widths[0]:
+            return (product,)
+        return product.split([*self.widths, product.shape[-1] - sum(self.widths)], -1)[:-1]
+
+
+def pack(
+    weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), scale: Tensor | None = None
+) -> PackedLinear:
+    """Stack ``[out, in]`` weights, pad them to an aligned width and cast them, differentiably.
+
+    `scale`, ``[in]`` or ``[sum(out), in]``, multiplies the stack. That folds in the weight of a
+    norm that precedes the maps.
+    """
+    widths = [weight.shape[0] for weight in weights]
+    stacked = weights[0] if len(weights) == 1 else torch.cat(list(weights))
+    if scale is not None:
+        stacked = stacked * scale
+    stacked = stacked.to(product_dtype(stacked))
+    padding = -sum(widths) % COLUMN_ALIGNMENT.get(stacked.device.type, 1)
+    if padding:
+        stacked = F.pad(stacked, (0, 0, 0, padding))
+
+    given = [bias for bias in biases if bias is not None]
+    if not given:
+        return PackedLinear(stacked, None, widths)
+    zeros = given[0].new_zeros(stacked.shape[0])
+    parts = [zeros[:n] if bias is None else bias for bias, n in zip(biases, widths, strict=True)]
+    return PackedLinear(stacked, torch.cat([*parts, zeros[:padding]]).to(stacked.dtype), widths)
+
+
+def fuse(*layers: nn.Linear) -> Projection:
+    """The `layers` of one input as one padded product, or called in turn unless all are plain.
+
+    The result holds a cast copy of the weights. Make it once per forward pass or generation, and
+    call it as often as needed.
+    """
+    if all(is_plain(layer) for layer in layers):
+        return pack([layer.weight for layer in layers], [layer.bias for layer in layers])
+    return lambda x: [layer(x) for layer in layers]
