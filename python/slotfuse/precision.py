@@ -16,6 +16,11 @@ def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def operand_dtype(activations: torch.dtype, wide: torch.dtype) -> torch.dtype:
+    """What a kernel multiplies and keeps for its backward. float16 lacks the range for decays."""
+    return activations if activations == torch.bfloat16 and wide == torch.float32 else wide
+
+
 def log_keep_floor(dtype: torch.dtype) -> float:
     """The least `log_keep` that counts: what a slot keeps below this is lost in `dtype` anyway."""
     return (-60 if dtype == torch.float64 else -30) * math.log(2)

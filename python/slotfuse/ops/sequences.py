@@ -1,0 +1,50 @@
+"""Arguments that the two scans share: packed sequences, initial states and process groups."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.ops.kernel_op import holds_data
+
+
+def check_sequences(
+    check: Arguments, cu_seqlens: Tensor | None, group: ProcessGroup | None = None
+) -> None:
+    """Check `cu_seqlens` against the sizes B and T, and bind N, the number of sequences."""
+    if cu_seqlens is None:
+        check.sizes["N"] = check["B"]
+        return
+    if group is not None:
+        raise ValueError(f"{check.op}: pass cu_seqlens or group, got both")
+    check.tensor("cu_seqlens", cu_seqlens, "N+1", dtypes=INTEGERS)
+    if check["N+1"] < 2:
+        raise ValueError(f"{check.op}: cu_seqlens must hold at least 2 offsets, got {check['N+1']}")
+    if check["B"] != 1:
+        raise ValueError(f"{check.op}: cu_seqlens needs a batch of 1, got B = {check['B']}")
+    check.sizes["N"] = check["N+1"] - 1
+    # Reading offsets from a GPU would stall it. There the kernels clamp them to 0..T.
+    if cu_seqlens.is_cpu and not torch.compiler.is_compiling() and holds_data(cu_seqlens):
+        offsets = [0, *cu_seqlens.tolist(), check["T"]]
+        if offsets != sorted(offsets):
+            raise ValueError(
+                f"{check.op}: cu_seqlens must be ascending offsets within 0..T = {check['T']}, "
+                f"got {cu_seqlens}"
+            )
+
+
+def per_sequence(check: Arguments, name: str, state: Tensor, layout: str) -> Tensor:
+    """Check a state that is `layout` or one of those per sequence, and return the latter."""
+    check.tensor(name, state, layout, f"N {layout}")
+    return state.expand(check["N"], *state.shape) if state.ndim == len(layout.split()) else state
+
+
+def sequence_count(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
+    return tokens.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def boundary_count(tokens: Tensor, cu_seqlens: Tensor | None, chunk: int) -> int:
+    """Room for the state before each chunk of `tokens` and after each sequence, from shapes alone."""
+    if cu_seqlens is None:
+        return tokens.shape[0] * ((tokens.shape[1] + chunk - 1) // chunk + 1)
+    return tokens.shape[1] // chunk + 2 * sequence_count(tokens, cu_seqlens)

@@ -1,0 +1,155 @@
+"""What the two scans' references share: cutting time into chunks, and carrying a state across."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+CHUNK = 16
+
+
+class Chunks:
+    """Equal chunks of a batch of sequences.
+
+    Padding is zero, which both scans take as a token that leaves the state alone.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def split(self, tokens: Tensor) -> Tensor:
+        """[B, T, ...] -> [B, chunks, CHUNK, ...]"""
+        count = torch.sym_max((self.length + CHUNK - 1) // CHUNK, 1)
+        padding = count * CHUNK - self.length
+        if torch.compiler.is_compiling() or padding:
+            tokens = F.pad(tokens, (0, 0) * (tokens.ndim - 2) + (0, padding))
+        return tokens.unflatten(1, (count, CHUNK))
+
+    def join(self, chunks: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        tokens = chunks.flatten(1, 2)
+        if torch.compiler.is_compiling() or tokens.shape[1] != self.length:
+            tokens = tokens.narrow_copy(1, 0, self.length)
+        return tokens
+
+    def carry(self, initial: Tensor, decay: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        """The state before each chunk, and after each sequence.
+
+        A chunk turns the state s into ``decay * s + own``; both are [B, chunks, ...].
+        """
+        after = _recurrence(initial, decay, own, None)
+        return torch.cat([initial[:, None], after[:, :-1]], 1), after[:, -1].clone()
+
+
+class PackedChunks(Chunks):
+    """Chunks of sequences packed along T, each starting on a chunk of its own.
+
+    Sequence n starts at chunk ``cu_seqlens[n] // CHUNK + n``, which leaves room for every earlier
+    one. So the number of chunks follows from the shapes, and no offset is read on the host.
+    """
+
+    def __init__(self, length: int, cu_seqlens: Tensor) -> None:
+        super().__init__(length)
+        offsets = cu_seqlens.long().clamp(0, length)
+        sequences, count = offsets.shape[0] - 1, length // CHUNK + offsets.shape[0] - 1
+
+        def arange(size: int) -> Tensor:
+            return torch.arange(size, device=offsets.device)
+
+        def owner(starts: Tensor, positions: Tensor) -> Tensor:
+            found = torch.searchsorted(starts, positions, right=True)
+            return (found - 1).clamp(0, sequences - 1)
+
+        first_chunk = offsets // CHUNK + arange(sequences + 1)
+        shift = (
+            first_chunk * CHUNK - offsets
+        )  # from a token's place in T to its place in the chunks
+        self.last_chunk = first_chunk[1:] - 1
+        self.sequence = owner(first_chunk, arange(count))
+        self.starts = first_chunk[self.sequence] == arange(count)
+
+        # One past the end stands for a row of zeros: padding, or a token outside every sequence.
+        of_place = self.sequence[:, None]
+        token = arange(count * CHUNK).view(count, CHUNK) - shift[of_place]
+        inside = (token >= offsets[of_place]) & (token < offsets[of_place + 1])
+        self.token = token.where(inside, length)
+        token = arange(length)
+        inside = (token >= offsets[0]) & (token < offsets[-1])
+        self.place = (token + shift[owner(offsets, token)]).where(inside, count * CHUNK)
+
+    def split(self, tokens: Tensor) -> Tensor:
+        return _with_zero_row(tokens)[:, self.token]
+
+    def join(self, chunks: Tensor) -> Tensor:
+        return _with_zero_row(chunks.flatten(1, 2))[:, self.place]
+
+    def carry(self, initial: Tensor, decay: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        starts = self.starts.view(1, -1, *[1] * (own.ndim - 2))
+        entering = initial[self.sequence][None].where(starts, 0)
+        after = _recurrence(torch.zeros_like(own[:, 0]), decay, own + decay * entering, starts)
+        return entering.where(starts, after.roll(1, 1)), after[0, self.last_chunk]
+
+
+def chunks_of(length: int, cu_seqlens: Tensor | None) -> Chunks:
+    return Chunks(length) if cu_seqlens is None else PackedChunks(length, cu_seqlens)
+
+
+def running_product(factors: Tensor, dim: int, size: int) -> Tensor:
+    """`cumprod` by doubling. Unlike PyTorch's, its derivative needs no host sync at a zero."""
+    reach = 1
+    while reach < size:
+        head, tail = factors.split([reach, size - reach], dim)
+        factors = torch.cat([head, tail * factors.narrow(dim, 0, size - reach)], dim)
+        reach *= 2
+    return factors
+
+
+def _with_zero_row(tokens: Tensor) -> Tensor:
+    return F.pad(tokens, (0, 0) * (tokens.ndim - 2) + (0, 1))
+
+
+def _recurrence(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
+    # Traced, the loop would be unrolled and compiled anew for each length.
+    run = _opaque_loop if torch.compiler.is_compiling() else _loop
+    return run(state, decay, own, restarts)
+
+
+def _loop(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
+    """Every s <- decay * s + own along dimension 1, with s taken as zero at each restart."""
+    states = []
+    for step, (factor, term) in enumerate(zip(decay.unbind(1), own.unbind(1), strict=True)):
+        if restarts is not None:
+            state = state.masked_fill(restarts[:, step], 0)
+        state = torch.addcmul(term, factor, state)
+        states.append(state)
+    return torch.stack(states, 1).contiguous()
+
+
+_opaque_loop = torch.library.custom_op("slotfuse::chunk_recurrence", _loop, mutates_args=())
+_opaque_loop.register_fake(lambda state, decay, own, restarts: own.new_empty(own.shape))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    state, decay, _, restarts = inputs
+    ctx.save_for_backward(state, decay, restarts, output)
+
+
+def _gradients(ctx: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:
+    state, decay, restarts, after = ctx.saved_tensors
+
+    def backwards(steps: Tensor) -> Tensor:
+        return steps.roll(-1, 1).flip(1)
+
+    d_own = _opaque_loop(
+        torch.zeros_like(state),
+        backwards(decay),
+        d_after.flip(1),
+        None if restarts is None else backwards(restarts),
+    ).flip(1)
+    passed = d_own if restarts is None else d_own.masked_fill(restarts, 0)
+    before = torch.cat([state[:, None], after], 1)[:, :-1]
+    return decay[:, 0] * passed[:, 0], (passed * before).sum_to_size(decay.shape), d_own, None
+
+
+_opaque_loop.register_autograd(_gradients, setup_context=_save)
