@@ -1,0 +1,65 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when slotfuse and Triton are imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("judging", "cases")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_on_the_cpu():
+    if not HAS_GPU:
+        import interpreter
+
+        interpreter.behave_like_a_gpu()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def backend(request):
+    from slotfuse import use_backend
+
+    with use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def originals():
+    """Makes the authors' own models importable."""
+    folder = os.environ.get("SLOTFUSE_ORIGINALS")
+    if not folder:
+        pytest.skip("SLOTFUSE_ORIGINALS does not name the folder of the original models")
+    sys.path.insert(0, folder)
+    return folder

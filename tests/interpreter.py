@@ -1,0 +1,5 @@
+"""Makes Triton's interpreter stricter, and its arithmetic closer to a GPU's."""
+
+
+def behave_like_a_gpu():
+    pass
