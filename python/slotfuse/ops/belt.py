@@ -1,0 +1,155 @@
+"""`belt_shift`: one tick of Conveyer's elastic belt."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slotfuse.backend import takes_kernel
+from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.reference import belt as reference
+
+
+def belt_shift(
+    e: Tensor,
+    m: Tensor,
+    shift_prob: Tensor,
+    expand: Tensor,
+    e_spawn: Tensor,
+    m_spawn: Tensor,
+    front_slots: int,
+    *,
+    clamp_values: Tensor | None = None,
+    clamp_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Move both channels of a belt towards slot 0: the front by a slot, the rest by a fraction.
+
+    With ``F = front_slots``, ``p = shift_prob``, ``x`` either channel and ``x[S]`` its spawn::
+
+        x'[i] = x[i+1]                                   i < F-1     front
+        e'[i] = e[F]                                     i = F-1     expansion
+        m'[i] = p[F] m[F] + (1 - p[F]) expand
+        x'[i] = p[i] x[i+1] + (1 - p[i]) x[i]            i >= F      planning and tail
+
+    Args:
+        e, m: ``[B, S, D]``, the embedding and thought channels.
+        shift_prob: ``[B, S]``.
+        expand, e_spawn, m_spawn: ``[B, D]``.
+        front_slots: at least 1. From S up the whole belt moves by a slot, and `shift_prob` and
+            `expand` are unused.
+        clamp_values, clamp_mask: broadcast to ``[B, S, D]`` and ``[B, S]``. After the shift, the
+            values replace ``e'`` where the mask is true.
+
+    Returns:
+        ``e'`` and ``m'``, each in the dtype that PyTorch promotes its ingredients to.
+    """
+    check = Arguments("belt_shift")
+    check.tensor("e", e, "B S D")
+    check.tensor("m", m, "B S D")
+    check.tensor("shift_prob", shift_prob, "B S")
+    check.tensor("expand", expand, "B D")
+    check.tensor("e_spawn", e_spawn, "B D")
+    check.tensor("m_spawn", m_spawn, "B D")
+    check.at_least(1, "S", "D")
+    check_front_slots(check.op, front_slots)
+    if (clamp_values is None) != (clamp_mask is None):
+        given = "clamp_mask" if clamp_values is None else "clamp_values"
+        raise ValueError(f"belt_shift: clamp_values and clamp_mask go together, got only {given}")
+    if clamp_values is not None and clamp_mask is not None:
+        clamp_values = _broadcast("clamp_values", clamp_values, e.shape)
+        clamp_mask = _broadcast("clamp_mask", clamp_mask, shift_prob.shape)
+        check.tensor("clamp_values", clamp_values, "B S D")
+        check.tensor("clamp_mask", clamp_mask, "B S", dtypes=(torch.bool,))
+
+    run = _forward if takes_kernel(check.op, e) else reference.belt_shift
+    if front_slots >= check["S"]:
+        return run(e, m, None, None, e_spawn, m_spawn, clamp_values, clamp_mask, check["S"])
+    return run(e, m, shift_prob, expand, e_spawn, m_spawn, clamp_values, clamp_mask, front_slots)
+
+
+def check_front_slots(owner: str, front_slots: int) -> None:
+    if not isinstance(front_slots, int | torch.SymInt):
+        raise TypeError(f"{owner}: front_slots must be an int, got {type(front_slots).__name__}")
+    if front_slots < 1:
+        raise ValueError(f"{owner}: front_slots must be at least 1, got {front_slots}")
+
+
+def _broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape == shape:
+        return value
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"belt_shift: {name} must broadcast to {list(shape)}, got {list(value.shape)}"
+        )
+    return value.expand(shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *ingredients, clamp_values, clamp_mask, ctx.front_slots = inputs
+    ctx.clamp_dtype = None if clamp_values is None else clamp_values.dtype
+    ctx.save_for_backward(*ingredients, clamp_mask)
+
+
+def _gradients(
+    ctx: Any, d_e_next: Tensor | None, d_m_next: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    e, m = saved[:2]
+    d_e_next = e.new_zeros(()).expand(e.shape) if d_e_next is None else d_e_next
+    d_m_next = m.new_zeros(()).expand(m.shape) if d_m_next is None else d_m_next
+    clamp_dtype = ctx.clamp_dtype if ctx.needs_input_grad[6] else None
+    gradients = iter(_backward(*saved, d_e_next, d_m_next, ctx.front_slots, clamp_dtype))
+    sources = (*saved[:6], clamp_dtype)
+    return *[None if source is None else next(gradients) for source in sources], None, None
+
+
+@kernel_op("belt_shift", save=_save, backward=_gradients)
+def _forward(
+    e: Tensor,
+    m: Tensor,
+    shift_prob: Tensor | None,
+    expand: Tensor | None,
+    e_spawn: Tensor,
+    m_spawn: Tensor,
+    clamp_values: Tensor | None,
+    clamp_mask: Tensor | None,
+    front_slots: int,
+) -> tuple[Tensor, Tensor]:
+    e_next = e.new_empty(
+        e.shape, dtype=reference.promoted_dtype(e, shift_prob, e_spawn, clamp_values)
+    )
+    m_next = m.new_empty(m.shape, dtype=reference.promoted_dtype(m, shift_prob, expand, m_spawn))
+    if holds_data(e_next):
+        from slotfuse.triton_kernels import belt
+
+        ingredients = (e, m, shift_prob, expand, e_spawn, m_spawn)
+        belt.forward(ingredients, clamp_values, clamp_mask, front_slots, e_next, m_next)
+    return e_next, m_next
+
+
+@kernel_op("belt_shift_backward")
+def _backward(
+    e: Tensor,
+    m: Tensor,
+    shift_prob: Tensor | None,
+    expand: Tensor | None,
+    e_spawn: Tensor,
+    m_spawn: Tensor,
+    clamp_mask: Tensor | None,
+    d_e_next: Tensor,
+    d_m_next: Tensor,
+    front_slots: int,
+    clamp_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """The gradients of the floating arguments that are present, then that of the clamp values."""
+    ingredients = (e, m, shift_prob, expand, e_spawn, m_spawn)
+    gradients = [None if x is None else x.new_empty(x.shape) for x in ingredients]
+    gradients.append(None if clamp_dtype is None else e.new_empty(e.shape, dtype=clamp_dtype))
+    made = [gradient for gradient in gradients if gradient is not None]
+    if holds_data(made[0]):
+        from slotfuse.triton_kernels import belt
+
+        belt.backward(ingredients, clamp_mask, front_slots, d_e_next, d_m_next, gradients)
+    return made

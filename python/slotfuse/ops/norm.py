@@ -1,0 +1,179 @@
+"""`rms_norm` and `add_rms_norm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slotfuse.backend import current_backend, takes_kernel
+from slotfuse.ops.arguments import FLOATS, Arguments
+from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.precision import wide_dtype
+from slotfuse.reference import norm as reference
+
+# Up to this many elements a GPU is done before Python has launched a Triton kernel.
+_LAUNCH_BOUND_ELEMENTS = 1 << 22
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Root mean square normalisation over the last dimension.
+
+    ::
+
+        y = weight * x / sqrt(mean(x^2) + eps)
+
+    Args:
+        x: ``[..., D]``.
+        weight: ``[D]``, in any floating dtype.
+        eps: by default the machine epsilon of float32, or of float64 for float64 input.
+        out_dtype: the dtype of ``y``, by default that of `x`.
+    """
+    check = Arguments("rms_norm")
+    out_dtype = _check(check, x, weight, out_dtype)
+    eps = checked_eps(check.op, eps, x)
+    if not _torch_is_faster(x, weight, out_dtype) and takes_kernel(check.op, x):
+        return _forward(x, weight, eps, out_dtype)
+    return reference.rms_norm(x, weight, eps, out_dtype)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A residual connection and the norm that follows it, in one pass.
+
+    Args:
+        x: ``[..., D]``, the output of a layer.
+        residual: ``[..., D]``, the stream that it joins.
+        weight, eps, out_dtype: as in `rms_norm`. ``y`` has the dtype of `x` by default.
+
+    Returns:
+        ``y = rms_norm(x + residual)``, and ``x + residual`` in the dtype that PyTorch gives it.
+    """
+    check = Arguments("add_rms_norm")
+    out_dtype = _check(check, x, weight, out_dtype)
+    check.tensor("residual", residual, "... D")
+    eps = checked_eps(check.op, eps, x, residual)
+    if takes_kernel(check.op, x):
+        return _add_forward(x, residual, weight, eps, out_dtype)
+    return reference.add_rms_norm(x, residual, weight, eps, out_dtype)
+
+
+def checked_eps(op: str, eps: float | None, *activations: Tensor) -> float:
+    """`eps`, or the default of `torch.nn.RMSNorm`."""
+    if eps is None:
+        return torch.finfo(wide_dtype(*activations)).eps
+    if not isinstance(eps, int | float):
+        raise TypeError(f"{op}: eps must be a number or None, got {type(eps).__name__}")
+    if not eps >= 0:
+        raise ValueError(f"{op}: eps must be at least 0, got {eps}")
+    return float(eps)
+
+
+def _check(
+    check: Arguments, x: Tensor, weight: Tensor | None, out_dtype: torch.dtype | None
+) -> torch.dtype:
+    check.tensor("x", x, "... D")
+    check.optional("weight", weight, "D")
+    check.at_least(1, "D")
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"{check.op}: out_dtype must be one of {FLOATS}, got {out_dtype}")
+    return x.dtype if out_dtype is None else out_dtype
+
+
+def _torch_is_faster(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> bool:
+    """Whether this is a small inference call, which PyTorch launches from C++ as one kernel."""
+    return (
+        not torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and x.numel() <= _LAUNCH_BOUND_ELEMENTS
+        and out_dtype == x.dtype
+        and (weight is None or weight.dtype == x.dtype)
+        and current_backend() == "auto"
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, weight, ctx.eps, _ = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _gradients(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    learns = weight is not None and ctx.needs_input_grad[1]
+    gradients = _backward(x, weight, d_y, None, ctx.eps, None, learns)
+    return gradients[0], gradients[-1] if learns else None, None, None
+
+
+def _add_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, residual, weight, ctx.eps, _ = inputs
+    ctx.dtypes = x.dtype, residual.dtype
+    ctx.save_for_backward(output[1], weight)
+
+
+def _add_gradients(
+    ctx: Any, d_y: Tensor | None, d_total: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if d_y is None:
+        return d_total, d_total, None, None, None
+    total, weight = ctx.saved_tensors
+    learns = weight is not None and ctx.needs_input_grad[2]
+    # Both terms have the same gradient. A narrower term gets its copy from the same launch.
+    narrow = next((dtype for dtype in ctx.dtypes if dtype != total.dtype), None)
+    gradients = _backward(total, weight, d_y, d_total, ctx.eps, narrow, learns)
+    d_x, d_residual = (gradients[1 if dtype == narrow else 0] for dtype in ctx.dtypes)
+    return d_x, d_residual, gradients[-1] if learns else None, None, None
+
+
+@kernel_op("rms_norm", save=_save, backward=_gradients)
+def _forward(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Tensor:
+    y = x.new_empty(x.shape, dtype=out_dtype)
+    if holds_data(y):
+        from slotfuse.triton_kernels import norm
+
+        norm.forward(x, None, weight, eps, y, None)
+    return y
+
+
+@kernel_op("add_rms_norm", save=_add_save, backward=_add_gradients)
+def _add_forward(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y = x.new_empty(x.shape, dtype=out_dtype)
+    total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    if holds_data(y):
+        from slotfuse.triton_kernels import norm
+
+        norm.forward(x, residual, weight, eps, y, total)
+    return y, total
+
+
+@kernel_op("rms_norm_backward")
+def _backward(
+    x: Tensor,
+    weight: Tensor | None,
+    d_y: Tensor,
+    d_stream: Tensor | None,
+    eps: float,
+    copy_dtype: torch.dtype | None,
+    learns: bool,
+) -> list[Tensor]:
+    """The gradient of `x` plus `d_stream`; then, if asked for, a copy and the weight's gradient."""
+    d_x = x.new_empty(x.shape)
+    d_x_copy = None if copy_dtype is None else x.new_empty(x.shape, dtype=copy_dtype)
+    d_weight = weight.new_empty(weight.shape) if weight is not None and learns else None
+    if holds_data(d_x):
+        from slotfuse.triton_kernels import norm
+
+        norm.backward(x, weight, d_y, d_stream, eps, d_x, d_x_copy, d_weight)
+    return [gradient for gradient in (d_x, d_x_copy, d_weight) if gradient is not None]
