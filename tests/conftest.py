@@ -42,6 +42,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def nan_filled_allocations():
+    """Makes `torch.empty` hold NaN, so that an entry which no kernel writes cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if HAS_GPU else "cpu")

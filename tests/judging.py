@@ -19,6 +19,8 @@ def assert_close(actual, expected, tolerance=1e-4, name="result", *, scale=None)
     error = actual.double() - expected.double()
     scale = (expected if scale is None else scale.detach().cpu()).double()
     rms, rms_scale = error.square().mean().sqrt(), scale.square().mean().sqrt()
-    assert rms <= tolerance * rms_scale, f"{name}: RMS error {rms:.3g} on a scale of {rms_scale:.3g}"
+    assert rms <= tolerance * rms_scale, (
+        f"{name}: RMS error {rms:.3g} on a scale of {rms_scale:.3g}"
+    )
     peak, peak_scale = error.abs().max(), scale.abs().max()
     assert peak <= 3 * tolerance * peak_scale, f"{name}: error {peak:.3g}, peak {peak_scale:.3g}"

@@ -1,0 +1,260 @@
+"""The faults that any op can have, ruled out for every case on both backends."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
+from judging import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from slotfuse import use_backend
+
+CASES = all_cases()
+pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case.name)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def tiny(case, device):
+    return case.inputs(device, **case.tiny)
+
+
+def differentiable(case):
+    leaves = case.leaves(case.make(**case.tiny))
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in leaves.values())
+
+
+with_gradients = pytest.mark.parametrize(
+    "case", list(filter(differentiable, CASES)), ids=lambda case: case.name
+)
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_matches_the_definition(case, dtype, backend, device):
+    inputs = case.inputs(device, dtype)
+    actual = case.check(inputs)
+    with use_backend("reference"):
+        for i, output in enumerate(as_tuple(case.op(**inputs))):
+            assert actual[f"output {i}"].dtype == output.dtype
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        pytest.param(case, sizes, id=f"{case.name}-{sizes}")
+        for case in CASES
+        for sizes in ({"B": 0}, *case.awkward)
+    ],
+)
+def test_awkward_sizes(case, sizes, backend, device):
+    case.check(case.inputs(device, **sizes))
+
+
+@with_gradients
+def test_gradcheck(case, backend, device):
+    leaves = case.leaves(case.inputs(device, torch.float64, **case.tiny))
+    names = [k for k, v in leaves.items() if isinstance(v, torch.Tensor) and v.requires_grad]
+
+    def op(*tensors):
+        return case.op(**leaves | dict(zip(names, tensors, strict=True)))
+
+    assert torch.autograd.gradcheck(op, [leaves[name] for name in names], fast_mode=True)
+
+
+def cut_from_nan(tensor):
+    """The same values with NaN on every side, and so starting off any alignment."""
+    if not tensor.is_floating_point():
+        return tensor
+    buffer = tensor.new_full([size + 2 for size in tensor.shape], torch.nan)
+    return buffer[(slice(1, -1),) * tensor.ndim].copy_(tensor)
+
+
+def transposed(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def every_other(tensor):
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]
+
+
+@pytest.mark.parametrize("layout", [cut_from_nan, transposed, every_other])
+def test_strided_inputs_and_gradients(case, layout, backend, tiny):
+    inputs = map_tensors(lambda _, tensor: layout(tensor), tiny)
+    case.check(inputs, cotangents=lambda outputs: list(map(layout, seeded_cotangents(outputs))))
+
+
+def test_expanded_inputs_and_gradients(case, backend, tiny):
+    def of_a_weighted_sum(outputs):
+        return [x[:1].expand_as(x) for x in seeded_cotangents(outputs)]
+
+    inputs = map_tensors(lambda k, x: x[:1].expand_as(x) if k in case.batched else x, tiny)
+    case.check(inputs, cotangents=of_a_weighted_sum)
+
+
+@with_gradients
+def test_a_plain_sum_of_one_output_leaves_the_others_unused(case, backend, tiny):
+    def sum_of(used, outputs):
+        return [x.new_ones(()).expand_as(x) if i == used else None for i, x in enumerate(outputs)]
+
+    typical = case.expected(tiny)
+    for used in range(sum(name.startswith("output") for name in typical)):
+        cotangents = partial(sum_of, used)
+        actual, expected = case.run(tiny, cotangents=cotangents), case.expected(tiny, cotangents)
+        for name in expected:  # some of these gradients are exactly zero
+            scale = expected[name].abs() + typical[name].abs()
+            assert_close(actual[name], expected[name], name=name, scale=scale)
+
+
+def test_nothing_is_overwritten_and_reruns_are_identical(case, backend, tiny):
+    leaves = case.leaves(tiny)
+    tensors = [x for x in leaves.values() if isinstance(x, torch.Tensor)]
+    before = [x.detach().clone() for x in tensors]
+    outputs = as_tuple(case.op(**leaves))
+    assert all(map(torch.equal, outputs, as_tuple(case.op(**leaves))))
+    if outputs := [x for x in outputs if x.requires_grad]:
+        cotangents, wanted = seeded_cotangents(outputs), [x for x in tensors if x.requires_grad]
+        backward = partial(torch.autograd.grad, outputs, wanted, cotangents, retain_graph=True)
+        assert all(map(torch.equal, backward(), backward()))
+        assert all(map(torch.equal, cotangents, seeded_cotangents(outputs)))
+    assert all(map(torch.equal, tensors, before))
+
+
+def test_a_sample_of_nan_leaves_the_others_alone(case, backend, tiny):
+    def spoil(name, tensor):
+        if name in case.batched and tensor.is_floating_point():
+            return torch.cat([torch.full_like(tensor[:1], torch.nan), tensor[1:]])
+        return tensor
+
+    clean, spoilt = case.run(tiny), case.run(map_tensors(spoil, tiny))
+    for name in clean:
+        if name.startswith("output") or name.removeprefix("d_") in case.batched:
+            assert len(clean[name]) > 1
+            assert torch.equal(clean[name][1:], spoilt[name][1:]), name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_costs_no_accuracy(case, dtype, backend, device, tiny):
+    case.check(tiny, torch.autocast(device.type, dtype)(case.op))
+
+
+@with_gradients
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["kernel", "reference"])
+def test_checkpointing_after_use_backend_has_exited(case, name, reentrant, tiny):
+    def checkpointed(**leaves):
+        def op(*values):
+            return case.op(**dict(zip(leaves, values, strict=True)))
+
+        with use_backend(name):
+            return checkpoint(op, *leaves.values(), use_reentrant=reentrant)
+
+    with use_backend(name):
+        plain = case.run(tiny)
+    with use_backend("reference" if name == "kernel" else "kernel"):
+        assert_identical(case.run(tiny, checkpointed), plain)
+
+
+def test_inference_mode(case, backend, tiny):
+    with torch.inference_mode():
+        outputs = as_tuple(case.op(**map_tensors(lambda _, x: x.clone(), tiny)))
+    assert all(map(torch.equal, outputs, as_tuple(case.op(**tiny))))
+
+
+@with_gradients
+def test_a_second_derivative_is_right_or_raises(case, backend, device):
+    def penalised(op):
+        def with_gradients_as_outputs(**leaves):
+            outputs = [x for x in as_tuple(op(**leaves)) if x.requires_grad]
+            wanted = [x for x in leaves.values() if isinstance(x, torch.Tensor) and x.requires_grad]
+            cotangents = seeded_cotangents(outputs)
+            return torch.autograd.grad(outputs, wanted, cotangents, create_graph=True)
+
+        return with_gradients_as_outputs
+
+    inputs = case.inputs(device, torch.float64, **case.tiny)
+    expected = case.run(map_tensors(lambda _, x: x.cpu(), inputs), penalised(case.definition))
+    try:
+        actual = case.run(inputs, penalised(case.op))
+    except RuntimeError as error:
+        assert "second derivative" in str(error)  # noqa: PT017
+    else:
+        for name in expected:
+            torch.testing.assert_close(actual[name].cpu(), expected[name], msg=name)
+
+
+def test_compiles_whole_with_dynamic_shapes(case, backend, device):
+    torch.compiler.reset()
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(case.op, fullgraph=True, dynamic=True, backend=compiler)
+    for batch, stance in (
+        (7, nullcontext),
+        (9, partial(torch.compiler.set_stance, "fail_on_recompile")),
+    ):
+        with stance():
+            case.check(case.inputs(device, **case.tiny | {"B": batch}), compiled)
+
+
+@pytest.mark.slow
+def test_compiles_with_inductor(case, backend, device):
+    torch.compiler.reset()
+    case.check(case.inputs(device), torch.compile(case.op, fullgraph=True, dynamic=True))
+
+
+def test_opcheck(case, tiny):
+    calls = {}
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "slotfuse":
+                calls.setdefault(op, (args, not torch._C._current_autograd_node()))
+            return op(*args, **kwargs or {})
+
+    with use_backend("kernel"), Recorder():
+        case.check(tiny)
+    assert calls
+    for op, (args, is_forward) in calls.items():
+        torch.library.opcheck(
+            op,
+            [
+                x.detach().requires_grad_(is_forward and x.requires_grad)
+                if isinstance(x, torch.Tensor)
+                else x
+                for x in args
+            ],
+            # Outputs kept for the backward have unwritten padding, which cannot be compared.
+            # The test above covers compilation.
+            test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
+        )
+
+
+def test_meta_tensors_give_the_shapes(case, tiny):
+    leaves = case.leaves(map_tensors(lambda _, x: x.to("meta"), tiny))
+    outputs = as_tuple(case.op(**leaves))
+    actual = results(leaves, outputs, list(map(torch.empty_like, outputs)))
+    for name, real in case.run(tiny).items():
+        assert (actual[name].shape, actual[name].dtype) == (real.shape, real.dtype), name
+
+
+def test_a_wrong_tensor_is_refused(case, tiny):
+    names = [name for name, x in tiny.items() if isinstance(x, torch.Tensor)]
+    for name in names:
+        if tiny[name].is_floating_point():
+            with pytest.raises(TypeError, match=r"dtype.*got torch\.int8"):
+                case.op(**tiny | {name: tiny[name].to(torch.int8)})
+        if len(names) > 1 and name in case.activations:
+            with pytest.raises(ValueError, match="meta"):
+                case.op(**tiny | {name: tiny[name].to("meta")})
