@@ -179,19 +179,6 @@ def _norm_backward(
     if holds_data(d_q):
         from slotfuse.triton_kernels import rope
 
-        rope.backward(
-            q,
-            k,
-            d_q_out,
-            d_k_out,
-            q_weight,
-            k_weight,
-            cos,
-            sin,
-            positions,
-            eps,
-            d_q,
-            d_k,
-            d_weights,
-        )
+        inputs = (q, k, d_q_out, d_k_out, q_weight, k_weight)
+        rope.backward(inputs, cos, sin, positions, eps, d_q, d_k, d_weights)
     return d_q, d_k, d_weights

@@ -1,0 +1,63 @@
+import torch
+
+import slotfuse
+from cases import Case, randn
+
+
+def definition(e, m, shift_prob, expand, e_spawn, m_spawn, front_slots, clamp_values, clamp_mask):
+    n_slots = e.shape[1]
+    e, m, p = [*e.unbind(1), e_spawn], [*m.unbind(1), m_spawn], shift_prob[..., None].unbind(1)
+    e_next, m_next = [], []
+    for i in range(n_slots):
+        if front_slots >= n_slots or i < front_slots - 1:
+            e_slot, m_slot = e[i + 1], m[i + 1]
+        elif i == front_slots - 1:
+            e_slot, m_slot = e[i + 1], p[i + 1] * m[i + 1] + (1 - p[i + 1]) * expand
+        else:
+            e_slot = p[i] * e[i + 1] + (1 - p[i]) * e[i]
+            m_slot = p[i] * m[i + 1] + (1 - p[i]) * m[i]
+        if clamp_mask is not None:
+            e_slot = torch.where(clamp_mask[:, i, None], clamp_values[:, i], e_slot)
+        e_next.append(e_slot)
+        m_next.append(m_slot)
+    return torch.stack(e_next, 1), torch.stack(m_next, 1)
+
+
+def make(B=2, S=9, D=24, F=3, clamp=True):
+    return {
+        "e": randn(B, S, D),
+        "m": randn(B, S, D),
+        "shift_prob": randn(B, S).sigmoid(),
+        "expand": randn(B, D),
+        "e_spawn": randn(B, D),
+        "m_spawn": randn(B, D),
+        "front_slots": F,
+        "clamp_values": randn(B, S, D) if clamp else None,
+        "clamp_mask": torch.rand(B, S) < 0.3 if clamp else None,
+    }
+
+
+BELT = Case(
+    name="belt_shift",
+    op=slotfuse.belt_shift,
+    definition=definition,
+    make=make,
+    activations=("e", "expand"),
+    batched=("e", "m", "shift_prob", "expand", "e_spawn", "m_spawn", "clamp_values", "clamp_mask"),
+    tiny={"S": 6, "D": 3, "F": 3},
+    awkward=(
+        {"S": 1, "F": 1},
+        {"F": 1, "D": 1},
+        {"F": 8, "D": 100, "clamp": False},
+        {"F": 9},
+        {"F": 50, "clamp": False},
+        {"S": 3, "F": 1, "D": 1100},
+    ),
+    tiles=(
+        {"S": 64, "D": 512, "F": 16},
+        {"S": 64, "D": 512, "F": 64, "clamp": False},
+        {"D": 24},
+        {"D": 4100},
+    ),
+)
+CASES = [BELT]

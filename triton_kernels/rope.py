@@ -1,0 +1,334 @@
+"""Kernels for `rope` and `rms_norm_rope`.
+
+A row is one head of one token, held as two tiles, its halves ``a`` and ``b``::
+
+    a' = a cos - b sin        b' = b cos + a sin
+
+The gradient is the same rotation with ``-sin``, so `rope` runs the forward kernel both ways. One
+launch covers the rows of q and those of k.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from slotfuse.precision import wide_dtype
+from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, triton_dtype, view
+from slotfuse.triton_kernels.norm import input_gradient, inverse_rms, load_weight
+from slotfuse.triton_kernels.rows import (
+    PERSISTENT_REGISTERS,
+    load_rows,
+    resident_programs,
+    store_rows,
+    sum_partials,
+)
+
+# Each thread makes one 16-byte load of each half of a half-precision input.
+_TILE_ELEMENTS, _WARP_ELEMENTS = 1024, 256
+# A row's addresses take registers, so tiny heads stop at one row a thread.
+_MOST_ROWS = 128
+
+
+@triton.jit
+def _locate(rows: tl.tensor, n_tokens: tl.tensor, T: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """The sample, time step and head of each row, and whether it exists."""
+    tokens = rows // HEADS
+    samples = tokens // T
+    return samples, tokens - samples * T, rows - tokens * HEADS, tokens < n_tokens
+
+
+@triton.jit
+def _load_halves(
+    x: tl.tuple, place: tl.tuple, cols: tl.tensor, HALF: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tuple:
+    samples, steps, heads, real = place
+    starts = x[0] + samples * x[1] + steps * x[2] + heads * x[3]
+    first = load_rows(starts, x[4], real, cols, HALF)
+    second = load_rows(starts, x[4], real, HALF + cols, 2 * HALF)
+    return first.to(WIDE), second.to(WIDE)
+
+
+@triton.jit
+def _store_halves(
+    out: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    cols: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    starts = out + rows * (2 * HALF)
+    store_rows(starts, real, cols, HALF, first)
+    store_rows(starts + HALF, real, cols, HALF, second)
+
+
+@triton.jit
+def _load_phases(
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple | None,
+    P: tl.tensor,
+    place: tl.tuple,
+    cols: tl.tensor,
+    HALF: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    """Each row's cosines and sines. Outside the table nothing is read, and the cosines are NaN."""
+    samples, at, _, real = place
+    if positions is not None:
+        where = positions[0] + samples * positions[1] + at * positions[2]
+        at = tl.load(where, mask=real, other=0).to(tl.int64)
+    listed = real & (at >= 0) & (at < P)
+    cosines = load_rows(cos[0] + at * cos[1], cos[2], listed, cols, HALF).to(WIDE)
+    sines = load_rows(sin[0] + at * sin[1], sin[2], listed, cols, HALF).to(WIDE)
+    if positions is not None:
+        cosines = tl.where((listed == real)[:, None], cosines, float("nan"))
+    return cosines, sines
+
+
+@triton.jit
+def _rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tl.tensor:
+    """[R, 1]: the inner products of two tiles of heads, given by halves."""
+    return tl.sum(a * other_a + b * other_b, 1, keep_dims=True)
+
+
+@triton.jit
+def _forward_tile(
+    x: tl.tuple,
+    weight: tl.tuple | None,
+    out: tl.tensor,
+    index: tl.tensor,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple | None,
+    sizes: tl.tuple,
+    eps: tl.float64,
+    HEADS: tl.constexpr,
+    NORM: tl.constexpr,
+    INVERSE: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    n_tokens, T, P = sizes
+    rows, cols = index * ROWS + tl.arange(0, ROWS), tl.arange(0, COLS)
+    place = _locate(rows, n_tokens, T, HEADS)
+    a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
+    cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
+    if NORM:
+        scale = inverse_rms(_dot(a, b, a, b), 2 * HALF, eps)
+        a *= scale * load_weight(weight, cols, HALF, WIDE)
+        b *= scale * load_weight(weight, HALF + cols, 2 * HALF, WIDE)
+    a, b = _rotate(a, b, cosines, -sines if INVERSE else sines)
+    _store_halves(out, rows, place[3], cols, a, b, HALF)
+
+
+@triton.jit(do_not_specialize=["n_tokens", "T", "P"])
+def _forward_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    q_weight: tl.tuple | None,
+    k_weight: tl.tuple | None,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple | None,
+    n_tokens: tl.tensor,
+    T: tl.tensor,
+    P: tl.tensor,
+    eps: tl.float64,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    NORM: tl.constexpr,
+    INVERSE: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    q_tiles = tl.cdiv(n_tokens.to(tl.int64) * H, ROWS)
+    sizes = (n_tokens, T, P)
+    # fmt: off
+    if H > 0:
+        if index < q_tiles:
+            _forward_tile(q, q_weight, q_out, index, cos, sin, positions, sizes, eps,
+                          H, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+    if G > 0:
+        if index >= q_tiles:
+            _forward_tile(k, k_weight, k_out, index - q_tiles, cos, sin, positions, sizes, eps,
+                          G, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+    # fmt: on
+
+
+@triton.jit
+def _backward_walk(
+    x: tl.tuple,
+    d_out: tl.tuple,
+    weight: tl.tuple | None,
+    d_x_out: tl.tensor,
+    partial_out: tl.tensor,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple | None,
+    sizes: tl.tuple,
+    eps: tl.float64,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """This program's share of the tiles of q, or of k, and their part of the weight's gradient."""
+    n_tokens, T, P = sizes
+    cols = tl.arange(0, COLS)
+    gain_a = load_weight(weight, cols, HALF, WIDE)  # [1, C]
+    gain_b = load_weight(weight, HALF + cols, 2 * HALF, WIDE)
+    d_gain_a, d_gain_b = tl.zeros((ROWS, COLS), WIDE), tl.zeros((ROWS, COLS), WIDE)
+    if HEADS > 0:
+        n_tiles = tl.cdiv(n_tokens.to(tl.int64) * HEADS, ROWS)
+        for index in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+            rows = index * ROWS + tl.arange(0, ROWS).to(tl.int64)
+            place = _locate(rows, n_tokens, T, HEADS)
+            a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
+            d_a, d_b = _load_halves(d_out, place, cols, HALF, WIDE)
+            cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
+            d_a, d_b = _rotate(d_a, d_b, cosines, -sines)
+            scale = inverse_rms(_dot(a, b, a, b), 2 * HALF, eps)  # [R, 1]
+            scale = tl.where(place[3][:, None], scale, 0)  # padding is 1 / 0 at eps = 0
+            d_gain_a += d_a * (a * scale)
+            d_gain_b += d_b * (b * scale)
+            pull_a, pull_b = d_a * gain_a, d_b * gain_b
+            overlap = _dot(a, b, pull_a, pull_b)
+            d_a = input_gradient(a, pull_a, scale, overlap, 2 * HALF)
+            d_b = input_gradient(b, pull_b, scale, overlap, 2 * HALF)
+            _store_halves(d_x_out, rows, place[3], cols, d_a, d_b, HALF)
+    tl.store(partial_out + cols, tl.sum(d_gain_a, 0), mask=cols < HALF)
+    tl.store(partial_out + HALF + cols, tl.sum(d_gain_b, 0), mask=cols < HALF)
+
+
+@triton.jit(do_not_specialize=["n_tokens", "T", "P"])
+def _backward_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    d_q_rotated: tl.tuple,
+    d_k_rotated: tl.tuple,
+    q_weight: tl.tuple | None,
+    k_weight: tl.tuple | None,
+    d_q_out: tl.tensor,
+    d_k_out: tl.tensor,
+    partials_out: tl.tensor,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple | None,
+    n_tokens: tl.tensor,
+    T: tl.tensor,
+    P: tl.tensor,
+    eps: tl.float64,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    partial = partials_out + tl.program_id(0).to(tl.int64) * (4 * HALF)  # [2, D]
+    sizes = (n_tokens, T, P)
+    # fmt: off
+    _backward_walk(q, d_q_rotated, q_weight, d_q_out, partial, cos, sin, positions,
+                   sizes, eps, H, HALF, ROWS, COLS, WIDE)
+    _backward_walk(k, d_k_rotated, k_weight, d_k_out, partial + 2 * HALF, cos, sin, positions,
+                   sizes, eps, G, HALF, ROWS, COLS, WIDE)
+    # fmt: on
+
+
+def _tiling(q_out: Tensor, k_out: Tensor) -> tuple[int, int, dict[str, Any]]:
+    """The number of tiles of q and of k, and the settings that both kernels take."""
+    batch, length, heads, width = q_out.shape
+    groups, cols = k_out.shape[2], padded(width // 2)
+    rows = max(min(_TILE_ELEMENTS // cols, _MOST_ROWS), 1)
+    settings = {"H": heads, "G": groups, "HALF": width // 2, "ROWS": rows, "COLS": cols}
+    settings["num_warps"] = max(rows * cols // _WARP_ELEMENTS, 4)
+    return ceil_div(batch * length * heads, rows), ceil_div(batch * length * groups, rows), settings
+
+
+def _lookup(
+    q: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
+) -> tuple[View | int | None, ...]:
+    """The arguments from `cos` to `P`."""
+    batch, length = q.shape[:2]
+    at = None if positions is None else view(positions.expand(batch, length))
+    return view(cos), view(sin), at, batch * length, length, cos.shape[0]
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    eps: float | None,
+    inverse: bool,
+    q_out: Tensor,
+    k_out: Tensor,
+) -> None:
+    """Rotate, forwards or back. Each head is normalised first unless `eps` is None."""
+    q_tiles, k_tiles, settings = _tiling(q_out, k_out)
+    launch(
+        _forward_kernel,
+        q_tiles + k_tiles,
+        q.device,
+        *map(view, (q, k, q_weight, k_weight)),
+        q_out,
+        k_out,
+        *_lookup(q, cos, sin, positions),
+        eps or 0.0,
+        NORM=eps is not None,
+        INVERSE=inverse,
+        WIDE=triton_dtype(wide_dtype(q, k, q_weight, k_weight)),
+        **settings,
+    )
+
+
+def backward(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    eps: float,
+    d_q: Tensor,
+    d_k: Tensor,
+    d_weights: Tensor,
+) -> None:
+    """For `rms_norm_rope`. `inputs` are q and k, their outputs' gradients, and their weights."""
+    q_tiles, k_tiles, settings = _tiling(d_q, d_k)
+    wide = wide_dtype(*inputs)
+    programs = min(max(q_tiles, k_tiles), resident_programs(d_q.device, settings["num_warps"]))
+    partials = d_q.new_empty((programs, d_weights.numel()), dtype=wide)
+    launch(
+        _backward_kernel,
+        programs,
+        d_q.device,
+        *map(view, inputs),
+        d_q,
+        d_k,
+        partials,
+        *_lookup(d_q, cos, sin, positions),
+        eps,
+        WIDE=triton_dtype(wide),
+        maxnreg=PERSISTENT_REGISTERS,
+        **settings,
+    )
+    sum_partials(partials, d_weights)
