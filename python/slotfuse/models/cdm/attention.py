@@ -1,0 +1,137 @@
+"""CDM's attention over the tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slotfuse.models.cdm.cache import LayerCache
+from slotfuse.models.cdm.config import CDMConfigV2
+from slotfuse.nn.attention import Documents, attend, attend_documents
+from slotfuse.nn.projections import fuse, is_plain
+from slotfuse.ops.rope import rope
+from slotfuse.precision import wide_dtype
+
+_THETA = 10000
+
+
+class RoPE(nn.Module):
+    """Rotary positions. The tables, ``[1, 1, max_len, d_head / 2]``, are in the state dict."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, d_head: int, max_len: int) -> None:
+        super().__init__()
+        for name in ("cos", "sin"):
+            self.register_buffer(name, torch.empty(1, 1, max_len, d_head // 2, dtype=torch.float32))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Fill the tables, from float32 angles like those in the authors' checkpoints."""
+        length, pairs = self.cos.shape[2:]
+        steps = torch.arange(max(length, pairs), dtype=torch.float32, device=self.cos.device)
+        angles = steps[:length, None] * (_THETA ** (steps[:pairs] / pairs)).reciprocal()
+        self.cos.copy_(angles.cos())
+        self.sin.copy_(angles.sin())
+
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Rotate `x`, ``[B, H, T, d_head]``, at `positions`, ``[T]`` or ``[B, T]``."""
+        x = x.transpose(1, 2)
+        return self.rotate(x, x[:, :, :0], positions)[0].transpose(1, 2)
+
+    def forward_at(self, x: Tensor, offset: int = 0) -> Tensor:
+        """Rotate `x` as the tokens from `offset` on."""
+        end, max_len = offset + x.shape[2], self.cos.shape[2]
+        if offset < 0 or end > max_len:
+            raise ValueError(f"RoPE: positions must be in [0, {max_len}), got {offset}..{end - 1}")
+        return RoPE.forward(self, x, torch.arange(offset, end, device=x.device))
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Rotate queries and keys, with time before heads, in one launch."""
+        return rope(q, k, self.cos[0, 0], self.sin[0, 0], positions=positions)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keep the tables through a cast, which would round them, and through `to_empty`."""
+        cos, sin = self.cos, self.sin
+        super()._apply(fn, recurse)
+        if not cos.is_meta:
+            self.cos, self.sin = (x.to(self.cos.device, wide_dtype(self.cos)) for x in (cos, sin))
+        else:
+            self.cos, self.sin = (x.to(wide_dtype(x)) for x in (self.cos, self.sin))
+            self.reset_parameters()
+        return self
+
+
+class GroupedHeads(nn.Module):
+    """The four projections of an attention layer whose query heads share keys and values."""
+
+    def __init__(self, cfg: CDMConfigV2) -> None:
+        super().__init__()
+        self.n_heads, self.n_kv_heads = cfg.n_heads, cfg.n_kv_heads
+        self.d_head, self.n_rep = cfg.d_model // cfg.n_heads, cfg.n_heads // cfg.n_kv_heads
+        queries, keys = self.n_heads * self.d_head, self.n_kv_heads * self.d_head
+        self.q_proj = nn.Linear(cfg.d_model, queries, bias=False)
+        self.k_proj = nn.Linear(cfg.d_model, keys, bias=False)
+        self.v_proj = nn.Linear(cfg.d_model, keys, bias=False)
+        self.o_proj = nn.Linear(queries, cfg.d_model, bias=False)
+
+    def heads(self, *projected: Tensor) -> list[Tensor]:
+        """Each ``[..., heads * d_head]`` as ``[..., heads, d_head]``."""
+        return [x.unflatten(-1, (x.shape[-1] // self.d_head, self.d_head)) for x in projected]
+
+
+class CausalSelfAttention(GroupedHeads):
+    """Causal attention over the tokens, with rotary positions and grouped heads."""
+
+    def __init__(self, cfg: CDMConfigV2) -> None:
+        super().__init__(cfg)
+        self.rope = RoPE(self.d_head, cfg.max_len)
+
+    def forward(
+        self, x: Tensor, *, cu_seqlens: Tensor | None = None, cache: LayerCache | None = None
+    ) -> Tensor:
+        """``[B, T, d_model]`` to the same."""
+        q, k, v = fuse(self.q_proj, self.k_proj, self.v_proj)(x)
+        return self.o_proj(self.mix(q, k, v, cu_seqlens, cache))
+
+    def forward_cached(
+        self, x_t: Tensor, past_kv: tuple[Tensor, Tensor] | None, position: int
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """One token, ``[B, 1, d_model]``. Keys and values are ``[B, n_kv_heads, T, d_head]``."""
+        projected = self.heads(self.q_proj(x_t), self.k_proj(x_t), self.v_proj(x_t))
+        q, k, v = (x.transpose(1, 2) for x in projected)
+        q, k = self.rope.forward_at(q, position), self.rope.forward_at(k, position)
+        if past_kv is not None:
+            k, v = torch.cat([past_kv[0], k], 2), torch.cat([past_kv[1], v], 2)
+        out = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return self.o_proj(out.flatten(2)), (k, v)
+
+    def mix(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, cache: LayerCache | None
+    ) -> Tensor:
+        """Everything between the input projections and `o_proj`."""
+        q, k, v = self.heads(q, k, v)
+        if cu_seqlens is not None:
+            documents = Documents.locate(cu_seqlens, q.shape[1], longest=self.rope.cos.shape[2])
+            q, k = self._rotate(q, k, documents.positions)
+            return attend_documents(q, k, v, documents).flatten(2)
+        q, k = self._rotate(q, k, None if cache is None else cache.span.positions)
+        if cache is not None:
+            keys, values = cache.tokens.write(k, v, cache.span.positions)
+            if cache.span.mask is not None:
+                return attend(q, keys, values, mask=cache.span.mask).flatten(2)
+        return attend(q, k, v, causal=True).flatten(2)
+
+    def _rotate(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+        if is_plain(self.rope, RoPE):
+            return self.rope.rotate(q, k, positions)
+        where = given(positions=positions)
+        q, k = (self.rope(x.transpose(1, 2), **where).transpose(1, 2) for x in (q, k))
+        return q, k
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that are set. Without any, a module is called just as the authors call it."""
+    return {name: value for name, value in options.items() if value is not None}

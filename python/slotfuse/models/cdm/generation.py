@@ -1,0 +1,111 @@
+"""CDM's steps for the generation loop."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from slotfuse.models.cdm.block import SlotFreePass, takes_cache
+from slotfuse.models.cdm.cache import LayerCache, Span
+from slotfuse.models.decoding import Generation, can_capture
+from slotfuse.nn.attention import additive_mask
+from slotfuse.nn.pre_norm import normalize
+from slotfuse.nn.projections import fuse, has_hooks, product_dtype
+
+if TYPE_CHECKING:
+    from slotfuse.models.cdm.model import CDMLanguageModelV2
+
+
+class Decoder:
+    """Completes a `Generation`, from caches for as long as every row fits in ``max_len``.
+
+    After that the window slides. Dropping a token changes every later state, so each step is then
+    a whole pass. Whole passes also serve a model with a part that cannot work from a cache, or with
+    hooks, which may expect to see every token.
+
+    With `record_gates`, ``gates[t]``, ``[n_layers, K]``, holds the first row's gates in the step
+    that predicted token t.
+    """
+
+    def __init__(
+        self, model: "CDMLanguageModelV2", generation: Generation, *, record_gates: bool = False
+    ) -> None:
+        self.model, self.generation = model, generation
+        self.head = fuse(model.head)
+        self.longest = max(generation.starts, default=0)  # the most tokens that a row has so far
+        self.hooked = any(has_hooks(module) for module in model.modules())
+        self.gates: Tensor | None = None
+        if record_gates:
+            shape = generation.tokens.shape[1], len(model.blocks), model.cfg.K
+            self.gates = torch.zeros(shape, dtype=torch.float32, device=generation.tokens.device)
+
+    def run(self, *, call_model: bool = False) -> None:
+        """With `call_model`, each step calls the model itself rather than its parts."""
+        model, generation = self.model, self.generation
+        if call_model:
+            generation.run(self._model_step, capture=False)
+            return
+        capture, max_len = can_capture(model), model.cfg.max_len
+        steps = min(generation.steps_left, max_len - self.longest + 1)
+        if steps > 0 and not self.hooked and all(takes_cache(block) for block in model.blocks):
+            self._run_cached(steps, capture)
+            self.longest += steps
+        generation.run(self._window_step, capture=capture and self.longest >= max_len)
+
+    def _run_cached(self, steps: int, capture: bool) -> None:
+        model, generation = self.model, self.generation
+        passes = [SlotFreePass(block) for block in model.blocks]
+        caches = [LayerCache(capacity=self.longest + steps - 1) for _ in passes]
+        places = torch.arange(caches[0].tokens.capacity, device=generation.tokens.device)
+
+        def run_blocks(x: Tensor, span: Span) -> tuple[Tensor, list[Tensor]]:
+            gates = []
+            for block, cache in zip(passes, caches, strict=True):
+                cache.span = span
+                x, layer_gates = block.run(x, cache=cache)
+                gates.append(layer_gates)
+            return x, gates
+
+        def step() -> Tensor:
+            x, positions = model.embed(generation.previous()), generation.position - 1
+            mask = additive_mask(places <= positions, product_dtype(x))
+            x, gates = run_blocks(x, Span(positions, mask=mask[:, None, None]))
+            if self.gates is not None:
+                self._record(self.gates, torch.stack(gates)[:, 0, 0])
+            return self._logits(x)[:, 0]
+
+        # Each prompt's last token is left to the first step, so that all steps are alike.
+        if width := self.longest - 1:
+            padding = places[:width] >= generation.position - 1
+            prompts = model.embed(generation.tokens[:, :width])
+            run_blocks(prompts, Span(places[:width], padding=padding[..., None]))
+        generation.run(step, capture=capture, limit=steps)
+
+    def _window_step(self) -> Tensor:
+        window, newest = self._window()
+        x, gates = self.model.run_blocks(window)
+        if self.gates is not None:
+            self._record(self.gates, torch.stack([layer[newest][0] for layer in gates]))
+        if self.hooked:
+            return self._logits(x)[newest]
+        return self._logits(x[newest][:, None])[:, 0]
+
+    def _model_step(self) -> Tensor:
+        window, newest = self._window()
+        return self.model(window)[0][newest]
+
+    def _window(self) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Each row's last ``max_len`` tokens, and the index of its newest one among them."""
+        tokens, position = self.generation.tokens, self.generation.position
+        width = min(self.longest, self.model.cfg.max_len)
+        self.longest += 1
+        first = (position - width).clamp_min(0)
+        window = tokens.gather(1, first + torch.arange(width, device=tokens.device))
+        rows = torch.arange(tokens.shape[0], device=tokens.device)
+        return window, (rows, (position - 1 - first)[:, 0])
+
+    def _record(self, record: Tensor, gates: Tensor) -> None:
+        record.index_copy_(0, self.generation.position[0], gates[None].float())
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return self.head(normalize(self.model.norm, x))[0]
