@@ -268,7 +268,9 @@ def _lookup(
     """The arguments from `cos` to `P`."""
     batch, length = q.shape[:2]
     at = None if positions is None else view(positions.expand(batch, length))
-    return view(cos), view(sin), at, batch * length, length, cos.shape[0]
+    # Triton vectorises over a run-time stride only if 16 divides it, and head size 48 gives 24.
+    tables = [(table, tl.constexpr(table.stride(0)), table.stride(1)) for table in (cos, sin)]
+    return *tables, at, batch * length, length, cos.shape[0]
 
 
 def forward(

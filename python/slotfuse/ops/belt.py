@@ -100,7 +100,7 @@ def _gradients(
     d_e_next = e.new_zeros(()).expand(e.shape) if d_e_next is None else d_e_next
     d_m_next = m.new_zeros(()).expand(m.shape) if d_m_next is None else d_m_next
     clamp_dtype = ctx.clamp_dtype if ctx.needs_input_grad[6] else None
-    gradients = iter(_backward(*saved, d_e_next, d_m_next, ctx.front_slots, clamp_dtype))
+    gradients = iter(_backward(d_e_next, d_m_next, ctx.front_slots, clamp_dtype, *saved))
     sources = (*saved[:6], clamp_dtype)
     return *[None if source is None else next(gradients) for source in sources], None, None
 
@@ -131,6 +131,10 @@ def _forward(
 
 @kernel_op("belt_shift_backward")
 def _backward(
+    d_e_next: Tensor,
+    d_m_next: Tensor,
+    front_slots: int,
+    clamp_dtype: torch.dtype | None,
     e: Tensor,
     m: Tensor,
     shift_prob: Tensor | None,
@@ -138,10 +142,6 @@ def _backward(
     e_spawn: Tensor,
     m_spawn: Tensor,
     clamp_mask: Tensor | None,
-    d_e_next: Tensor,
-    d_m_next: Tensor,
-    front_slots: int,
-    clamp_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """The gradients of the floating arguments that are present, then that of the clamp values."""
     ingredients = (e, m, shift_prob, expand, e_spawn, m_spawn)

@@ -96,7 +96,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> tuple[Tensor | None, ...]:
     """The transpose of a rotation is the rotation back."""
-    q_back, k_back = _rotate(*_both(d_q, d_k), *ctx.saved_tensors, not ctx.inverse)
+    cos, sin, positions = ctx.saved_tensors
+    q_back, k_back = _rotate(*_both(d_q, d_k), cos, sin, positions, not ctx.inverse)
     return None if d_q is None else q_back, None if d_k is None else k_back, *[None] * 4
 
 
@@ -108,9 +109,9 @@ def _norm_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _norm_gradients(
     ctx: Any, d_q_out: Tensor | None, d_k_out: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    q, k, q_weight, k_weight, *lookup = ctx.saved_tensors
+    q, k, q_weight, k_weight, cos, sin, positions = ctx.saved_tensors
     d_q, d_k, d_weights = _norm_backward(
-        q, k, *_both(d_q_out, d_k_out), q_weight, k_weight, *lookup, ctx.eps
+        q, k, *_both(d_q_out, d_k_out), q_weight, k_weight, cos, sin, positions, ctx.eps
     )
     return (
         None if d_q_out is None else d_q,
@@ -121,10 +122,12 @@ def _norm_gradients(
     )
 
 
-def _both(d_q: Tensor | None, d_k: Tensor | None) -> list[Tensor]:
+def _both(d_q: Tensor | None, d_k: Tensor | None) -> tuple[Tensor, Tensor]:
     """The two gradients, with a tensor of no heads in place of an unused one."""
-    used = next(gradient for gradient in (d_q, d_k) if gradient is not None)
-    return [used[:, :, :0] if gradient is None else gradient for gradient in (d_q, d_k)]
+    if d_q is not None and d_k is not None:
+        return d_q, d_k
+    empty = next(gradient for gradient in (d_q, d_k) if gradient is not None)[:, :, :0]
+    return empty if d_q is None else d_q, empty if d_k is None else d_k
 
 
 @kernel_op("rope", save=_save, backward=_gradients)
