@@ -3,11 +3,26 @@
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
+INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+
 View = tuple[Any, ...]
 """A tensor followed by its strides: how kernels take strided arguments."""
+
+
+class Constants:
+    """Base of the dataclasses that a kernel takes as one compile-time argument.
+
+    Each field reaches device code as a `tl.constexpr`. Instances hash by identity, which keeps
+    launches cheap, so make them in a cached function.
+    """
+
+    def __post_init__(self) -> None:
+        if not INTERPRETING:  # the interpreter runs device code as Python, on plain values
+            vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **settings: Any) -> None:
@@ -31,6 +46,12 @@ def view(tensor: Tensor | None) -> View | None:
 def row_view(tensor: Tensor | None) -> View | None:
     """`tensor` as a matrix over its last dimension, copied only if its strides rule that out."""
     return None if tensor is None else view(tensor.reshape(-1, tensor.shape[-1]))
+
+
+def gates_view(gates: Tensor) -> View:
+    """[B, T, G, M] gates, or [B, T, M] ones as the same set for every head."""
+    *leading, last = gates.stride()
+    return (gates, *leading, last) if gates.ndim == 4 else (gates, *leading, 0, last)
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:

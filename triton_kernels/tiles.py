@@ -31,3 +31,12 @@ def store_tile(
 def _pointers(matrix: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     row_starts = matrix[0] + rows.to(tl.int64)[:, None] * matrix[1]
     return row_starts + cols.to(tl.int64)[None, :] * matrix[2]
+
+
+@triton.jit
+def head_matrix(
+    view: tl.tuple, sample: tl.tensor, first_row: tl.tensor, head: tl.tensor
+) -> tl.tuple:
+    """`view[sample, first_row:, head, :]`, as `load_tile` takes it."""
+    offset = tl.cast(sample, tl.int64) * view[1] + tl.cast(first_row, tl.int64) * view[2]
+    return view[0] + offset + tl.cast(head, tl.int64) * view[3], view[2], view[4]
