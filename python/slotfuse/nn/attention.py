@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from slotfuse.backend import gpu_obstacle
+from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.kernel_op import holds_data
+from slotfuse.ops.sequences import check_sequences
 
 # PyTorch's memory-efficient kernel copies a mask whose rows are not a multiple of this.
 _MASK_ALIGNMENT = 16
@@ -62,16 +65,31 @@ class Documents:
     """Sequences packed along T, in a batch of one."""
 
     cu_seqlens: Tensor  # [N + 1], rising from 0 to T
-    index: Tensor  # [T], each token's document
     positions: Tensor  # [T], each token's place in its document
     longest: int  # a bound on a document's length, known without reading the device
 
     @staticmethod
     def locate(cu_seqlens: Tensor, length: int, longest: int) -> "Documents":
-        """Find the document of each of `length` tokens."""
+        """Find the place of each of `length` tokens."""
         tokens = torch.arange(length, device=cu_seqlens.device)
         index = torch.searchsorted(cu_seqlens[1:].long().contiguous(), tokens, right=True)
-        return Documents(cu_seqlens, index, tokens - cu_seqlens[index], longest)
+        return Documents(cu_seqlens, tokens - cu_seqlens[index], longest)
+
+
+def check_documents(check: Arguments, cu_seqlens: Tensor, longest: int) -> None:
+    """Check that the offsets cover the T tokens with documents of at most `longest`.
+
+    Offsets on a GPU are checked there, like an embedding's indices, so that the host need not wait.
+    """
+    check_sequences(check, cu_seqlens)
+    lengths = cu_seqlens[1:] - cu_seqlens[:-1]
+    covers = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == check["T"])
+    valid = covers & ((lengths >= 0) & (lengths <= longest)).all()
+    problem = f"{check.op}: cu_seqlens must rise from 0 to T in steps of at most max_len"
+    if torch.compiler.is_compiling() or not (valid.is_cpu and holds_data(valid)):
+        torch._assert_async(valid, problem)
+    elif not valid:
+        raise ValueError(f"{problem}={longest}, got {cu_seqlens.tolist()} for T={check['T']}")
 
 
 def attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:

@@ -15,12 +15,12 @@ from slotfuse.models.cdm.memory import INIT_STD, CompetitiveDockingMemory, mean_
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.decoding import Generation, Sampler, seeded
 from slotfuse.models.tying import KeepsTies
+from slotfuse.nn.attention import check_documents
 from slotfuse.nn.loss import head_cross_entropy
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import normalize
 from slotfuse.nn.projections import fuse, is_plain
 from slotfuse.ops.arguments import INTEGERS, Arguments
-from slotfuse.ops.sequences import check_sequences
 
 Snapshot = tuple[str, list[list[float]], int]
 """A new token's text, every layer's gates in the step that made it, and the last layer's winner."""
@@ -103,14 +103,8 @@ class CDMLanguageModelV2(KeepsTies):
         check.tensor("idx", idx, "B T", dtypes=INTEGERS)
         check.optional("targets", targets, "B T", dtypes=INTEGERS)
         check.at_least(1, "T")
-        check_sequences(check, cu_seqlens)
         if cu_seqlens is not None:
-            lengths = cu_seqlens[1:] - cu_seqlens[:-1]
-            fits = ((lengths >= 0) & (lengths <= max_len)).all()
-            torch._assert_async(
-                fits & (cu_seqlens[0] == 0) & (cu_seqlens[-1] == idx.shape[1]),
-                "CDMLanguageModelV2: cu_seqlens must rise from 0 to T, in steps of at most max_len",
-            )
+            check_documents(check, cu_seqlens, max_len)
         elif check["T"] > max_len:
             raise ValueError(
                 f"{check.op}: idx must have at most max_len={max_len} tokens, got {check['T']}"

@@ -1,0 +1,109 @@
+"""Small CDM models, and changes that users make to one."""
+
+import torch
+from parity import LoRA, unsettle
+from torch import nn
+
+from slotfuse.models import cdm
+
+SIZES = {
+    "vocab_size": 29,
+    "n_layers": 2,
+    "d_model": 24,
+    "n_heads": 4,
+    "n_kv_heads": 2,
+    "d_ff": 20,
+    "K": 5,
+    "max_len": 12,
+    "dropout": 0.0,
+    "entropy_reg": 0.3,
+}
+
+
+def small_model(source=cdm, **sizes):
+    """A model of `source`, ours or the original. The same seed gives both the same weights."""
+    torch.manual_seed(0)
+    return unsettle(source.CDMLanguageModelV2(source.CDMConfigV2(**SIZES | sizes)))
+
+
+def random_tokens(*shape, device="cpu"):
+    return torch.randint(SIZES["vocab_size"], shape).to(device)
+
+
+class Bent(nn.Module):
+    """An adapter that is not linear."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x).tanh()
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+def _bend(output):
+    return (output[0].tanh(), *output[1:]) if isinstance(output, tuple) else output.tanh()
+
+
+def hook(model, name):
+    model.get_submodule(name).register_forward_hook(lambda module, args, output: _bend(output))
+
+
+def pre_hook(model, name):
+    model.get_submodule(name).register_forward_pre_hook(lambda module, args: _bend(args))
+
+
+def override(model, name):
+    module = model.get_submodule(name)
+    forward = module.forward
+    module.forward = lambda *args: _bend(forward(*args))
+
+
+def lora(model, name):
+    torch.manual_seed(1)
+    model.set_submodule(name, LoRA(model.get_submodule(name)))
+
+
+def wrap(model, name):
+    model.set_submodule(name, Bent(model.get_submodule(name)))
+
+
+def parametrize(model, name):
+    nn.utils.parametrize.register_parametrization(model.get_submodule(name), "weight", Doubled())
+
+
+def add_bias(model, name):
+    layer = model.get_submodule(name)
+    layer.bias = nn.Parameter(torch.linspace(-1, 1, layer.out_features).to(layer.weight))
+
+
+def _in_block(names):
+    return [f"blocks.0.{name}" for name in names.split()]
+
+
+LINEARS = [
+    "head",
+    *_in_block("cdm.route cdm.eta cdm.write_proj ffn.gate ffn.up ffn.down"),
+    *(f"blocks.0.{part}.{x}_proj" for part in ("self_attn", "slot_xattn") for x in "qkvo"),
+]
+OTHERS = [
+    "embed",
+    "norm",
+    "blocks.0",
+    *_in_block("cdm self_attn self_attn.rope slot_xattn ffn dropout"),
+    *_in_block("norm_sa norm_sx norm_cdm norm_ff"),
+]
+CHANGES = [
+    *((hook, name) for name in LINEARS + OTHERS),
+    *((lora, name) for name in LINEARS),
+    *((pre_hook, name) for name in _in_block("cdm self_attn.k_proj slot_xattn.k_proj")),
+    *((override, name) for name in _in_block("cdm self_attn self_attn.rope cdm.route norm_sx")),
+    *((wrap, name) for name in _in_block("self_attn ffn slot_xattn.v_proj cdm.write_proj")),
+    *((parametrize, name) for name in _in_block("slot_xattn.k_proj self_attn.q_proj norm_sa")),
+    *((add_bias, name) for name in ["head", *_in_block("slot_xattn.v_proj ffn.down ffn.up")]),
+]

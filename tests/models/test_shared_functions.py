@@ -1,0 +1,160 @@
+"""The functions over weights in slotfuse.nn, against the PyTorch code that they stand for."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from judging import TOLERANCE, assert_close
+from torch import nn
+
+from slotfuse.nn import projections
+from slotfuse.nn.attention import Documents, KVCache, additive_mask, attend, attend_documents
+from slotfuse.nn.feed_forward import GatedFeedForward
+from slotfuse.nn.loss import head_cross_entropy
+from slotfuse.nn.projections import fuse, is_plain
+
+
+@pytest.fixture(autouse=True)
+def _padded_as_on_a_gpu(monkeypatch):
+    monkeypatch.setitem(projections.COLUMN_ALIGNMENT, "cpu", 64)
+
+
+def assert_same_function(actual, expected, inputs, tolerance=1e-4):
+    assert_close(actual, expected, tolerance)
+    direction = torch.randn_like(actual)
+    pairs = (torch.autograd.grad(y, inputs, direction.to(y.dtype)) for y in (actual, expected))
+    for index, (mine, other) in enumerate(zip(*pairs, strict=True)):
+        assert_close(mine, other, tolerance, f"gradient {index}")
+
+
+def saved_tensors(function):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        function()
+    return saved
+
+
+def attention_by_definition(q, k, v, visible):
+    k, v = (x.double().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bthd,bshd->bhts", q.double(), k) / q.shape[-1] ** 0.5
+    return torch.einsum("bhts,bshd->bthd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+        lambda _, hook: nn.modules.module.register_module_forward_pre_hook(hook),
+        lambda _, hook: nn.modules.module.register_module_full_backward_pre_hook(hook),
+    ],
+)
+def test_any_hook_is_called(register):
+    layer, calls = nn.Linear(3, 2), []
+    with register(layer, lambda *_: calls.append(None)):
+        fuse(layer)(torch.randn(3, requires_grad=True))[0].sum().backward()
+    assert len(calls) == 1
+    assert is_plain(layer)
+
+
+def test_a_weight_of_a_tensor_subclass_is_not_plain():
+    class Sharded(torch.Tensor):
+        pass
+
+    layer = nn.Linear(3, 2)
+    layer.weight = nn.Parameter(layer.weight.data.as_subclass(Sharded))
+    assert not is_plain(layer)
+
+
+@given(st.lists(st.tuples(st.integers(1, 70), st.booleans()), min_size=1, max_size=4))
+def test_fused_layers_equal_the_layers(shapes):
+    layers = nn.ModuleList(nn.Linear(5, width, bias=bias) for width, bias in shapes)
+    x, fused = torch.randn(2, 3, 5, requires_grad=True), fuse(*layers)
+    assert fused.weight.shape[0] % 64 == 0
+    expected = torch.cat([layer(x) for layer in layers], -1)
+    assert [y.shape[-1] for y in fused(x)] == [width for width, _ in shapes]
+    assert_same_function(torch.cat(fused(x), -1), expected, [x, *layers.parameters()])
+
+
+def test_feed_forward_keeps_only_gate_and_up():
+    layers = nn.ModuleList(nn.Linear(*sizes, bias=False) for sizes in [(5, 9), (5, 9), (9, 5)])
+    (gate, up, down), x = layers, torch.randn(7, 5, requires_grad=True)
+    feed_forward = GatedFeedForward(fuse(gate, up), fuse(down))
+    assert sum(saved.shape == (7, 9) for saved in saved_tensors(lambda: feed_forward(x))) == 2
+    assert_same_function(feed_forward(x), down(F.silu(gate(x)) * up(x)), [x, *layers.parameters()])
+
+
+@pytest.mark.parametrize(("tokens", "vocab"), [(6, 11), (7, 9000), (2, 9000)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_loss_equals_cross_entropy(device, tokens, vocab, dtype):
+    head = nn.Linear(8, vocab, bias=False).to(device)
+    hidden = torch.randn(1, tokens, 8, device=device, requires_grad=True)
+    targets = torch.randint(vocab, (1, tokens), device=device)
+    targets[0, :2] = torch.tensor([-100, vocab - 1])
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        loss = head_cross_entropy(hidden, head, targets)
+    expected = F.cross_entropy(head(hidden)[0].double(), targets[0])
+    assert_same_function(loss, expected, [hidden, head.weight], TOLERANCE[dtype])
+
+
+def test_loss_keeps_no_logits():
+    head, hidden = nn.Linear(4, 100, bias=False), torch.randn(50, 4, requires_grad=True)
+    saved = saved_tensors(lambda: head_cross_entropy(hidden, head, torch.randint(100, (50,))))
+    assert max(x.numel() for x in saved) == 128 * 4
+
+
+def test_loss_compiles_for_any_number_of_tokens():
+    head = nn.Linear(4, 9000, bias=False)
+    compiled = torch.compile(head_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in (30, "default"), (41, "fail_on_recompile"):
+        hidden, targets = torch.randn(tokens, 4, requires_grad=True), torch.randint(9000, (tokens,))
+        with torch.compiler.set_stance(stance):
+            loss = compiled(hidden, head, targets)
+        assert_same_function(loss, F.cross_entropy(head(hidden), targets), [hidden, head.weight])
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_loss_without_targets_is_zero(bias):
+    head, hidden = nn.Linear(4, 10, bias=bias), torch.randn(3, 4, requires_grad=True)
+    loss = head_cross_entropy(hidden, head, torch.full((3,), -100))
+    assert not any(x.any() for x in (loss, *torch.autograd.grad(loss, [hidden, head.weight])))
+
+
+def test_loss_refuses_a_padded_column_and_a_second_derivative():
+    head, hidden = nn.Linear(4, 10, bias=False), torch.randn(1, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        head_cross_entropy(hidden, head, torch.tensor([10]))
+    loss = head_cross_entropy(hidden, head, torch.tensor([9]))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, hidden, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [[3], [0, 1, 7, 0, 7, 2], [7, 7], [1] * 9], ids=str)
+def test_documents_attend_to_themselves(device, dtype, lengths):
+    total = sum(lengths)
+    q, k, v = (torch.randn(1, total, n, 8).to(device, dtype).requires_grad_() for n in (4, 2, 2))
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    out = attend_documents(q, k, v, Documents.locate(offsets, total, longest=7))
+    visible = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool().to(device)
+    inputs = [v] if max(lengths) == 1 else [q, k, v]  # a lone key leaves q and k no gradient
+    assert_same_function(out, attention_by_definition(q, k, v, visible), inputs, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_a_cached_token_attends_to_its_own_row(device, groups):
+    q, k, v = (torch.randn(2, 5, n, 8, device=device) for n in (4, groups, groups))
+    expected = attention_by_definition(q, k, v, torch.ones(5, 5, device=device).tril().bool())
+    assert_close(attend(q, k, v, causal=True), expected)
+    cache, places = KVCache(5), torch.tensor([[4], [2]], device=device)
+    cache.write(k[:, :4], v[:, :4], torch.arange(4, device=device))
+    newest = torch.arange(2, device=device)[:, None], places
+    keys, values = cache.write(k[newest], v[newest], places)
+    mask = additive_mask(torch.arange(cache.capacity, device=device) <= places, q.dtype)
+    assert_close(attend(q[newest], keys, values, mask=mask[:, None, None]), expected[newest])
