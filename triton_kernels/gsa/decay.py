@@ -14,19 +14,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slotfuse.triton_kernels.tiles import head_matrix, load_tile
+from slotfuse.triton_kernels.gsa.chunk import Chunk, load_slots
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _MILD_BITS = tl.constexpr(64)
 _SEGMENT_BITS = tl.constexpr(80)
-
-
-class Chunk(NamedTuple):
-    sample: tl.tensor
-    first: tl.tensor  # token
-    length: tl.tensor
-    boundary: tl.tensor  # before the chunk
-    group: tl.tensor  # key/value head
 
 
 class Gates(NamedTuple):
@@ -37,18 +29,8 @@ class Gates(NamedTuple):
 
 
 @triton.jit
-def load_tokens(
-    view: tl.tuple, chunk: Chunk, head: tl.tensor, cols: tl.tensor, D: tl.constexpr, S: tl.constexpr
-) -> tl.tensor:
-    """[C, cols] of a [B, T, heads, D] view. Padding is zero: it neither writes nor decays."""
-    matrix = head_matrix(view, chunk.sample, chunk.first, head)
-    return load_tile(matrix, tl.arange(0, S.chunk), chunk.length, cols, D)
-
-
-@triton.jit
 def keep_bits(log_keep: tl.tuple, chunk: Chunk, S: tl.constexpr) -> tl.tensor:
-    slots = tl.arange(0, S.slots)
-    return load_tokens(log_keep, chunk, chunk.group, slots, S.M, S).to(S.math.wide) * _LOG2_E
+    return load_slots(log_keep, chunk, chunk.group, S) * _LOG2_E
 
 
 @triton.jit
@@ -57,7 +39,7 @@ def load_gates(write: tl.tuple, log_keep: tl.tuple, chunk: Chunk, S: tl.constexp
     bits = tl.where(bits < S.floor_bits, S.floor_bits, bits)
     written = tl.cumsum(bits, 0)
     return Gates(
-        load_tokens(write, chunk, chunk.group, tl.arange(0, S.slots), S.M, S).to(S.math.wide),
+        load_slots(write, chunk, chunk.group, S),
         written,
         written - bits if S.read_before_write else written,
         tl.sum(bits, 0),

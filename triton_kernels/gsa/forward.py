@@ -7,8 +7,9 @@ p  = softmax(scale * score(q, k))               out = mix(p, v)
 import triton
 import triton.language as tl
 
-from slotfuse.triton_kernels.gsa.decay import Chunk, Gates, decay_to_end, is_sharp, load_gates
-from slotfuse.triton_kernels.gsa.reads import deposit, locate, mix, score, store_tokens
+from slotfuse.triton_kernels.gsa.chunk import Chunk, locate, store_slots
+from slotfuse.triton_kernels.gsa.decay import Gates, decay_to_end, is_sharp, load_gates
+from slotfuse.triton_kernels.gsa.reads import deposit, mix, score
 from slotfuse.triton_kernels.products import softmax_over_slots
 
 
@@ -50,7 +51,7 @@ def _attend(
     for head in range(chunk.group * S.R, (chunk.group + 1) * S.R):
         logits = scale * score(q, head, k, key_states, chunk, gates, S.Dk, S, SHARP)
         probs = softmax_over_slots(logits, S.M)
-        store_tokens(probs_out, chunk, head, tl.arange(0, S.slots), S.M, probs)
+        store_slots(probs_out, chunk, head, probs, S)
         mix(probs, head, v, value_states, out, chunk, gates, S.Dv, S, SHARP)
 
 

@@ -54,7 +54,6 @@ class Settings(Constants):
     slots: int
     cols: int
     deposit_cols: int
-    token_cols: int
     warps: int
     token_warps: int
 
@@ -68,11 +67,10 @@ def _settings(
     arithmetic: Arithmetic,
 ) -> Settings:
     *_, n_slots, key_width, value_width = sizes
-    slots = padded(n_slots, 16)
-    warps = min(slots // 16, 4)
-    cols = min(
-        padded(max(key_width, value_width), 16), 1024 // arithmetic.operand.primitive_bitwidth
-    )
+    slots, bits = padded(n_slots, 16), arithmetic.operand.primitive_bitwidth
+    # In bfloat16, one warp at M = 16 and four at M = 64. Wider operands get more, or they spill.
+    warps = min(slots // 16 * (1 if bits == 16 else 2), 8)
+    cols = min(padded(max(key_width, value_width), 16), 1024 // bits)
     return Settings(
         *sizes,
         read_before_write,
@@ -83,9 +81,8 @@ def _settings(
         cols=cols,
         # These are the rows of a dot: 64 of them on four warps would take Hopper's wgmma path.
         deposit_cols=cols if warps < 4 else min(cols, 32),
-        token_cols=cols,
         warps=warps,
-        token_warps=warps,
+        token_warps=max(warps, 2),  # it holds three more [C, M] sums, which spill on one warp
     )
 
 
@@ -158,6 +155,6 @@ def backward(
         query_kernel, *plan, settings.warps, tensors, *of_keys, *of_values, *gates, call.scale
     )
     carry(sequences, saved.decays, *zip(d_final, d_states, d_initial, strict=True), reverse=True)
-    sides = (*of_keys, k, key_states, view(dk)), (*of_values, v, value_states, view(dv))
-    outputs = view(d_write), view(d_log_keep)
+    sides = (*of_keys, k, key_states), (*of_values, v, value_states)
+    outputs = map(view, (dk, dv, d_write, d_log_keep))
     _per_chunk(token_kernel, *plan, settings.token_warps, *sides, *outputs, *gates)
