@@ -1,0 +1,34 @@
+"""Language models in the form that `NTransformersModel` takes: tokens to ``(hidden, logits)``."""
+
+from torch import Tensor, nn
+
+from slotfuse.models.n_transformer.field import perceptron
+
+
+class HuggingFaceLM(nn.Module):
+    """Wraps a ``transformers`` causal LM. Pad on the right, since it gets no attention mask."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model(
+            input_ids=x, output_hidden_states=True, use_cache=False, return_dict=True
+        )
+        return output.hidden_states[-1], output.logits
+
+
+class DummyDecoderOnlyLM(nn.Module):
+    """The authors' stand-in, which sees one token at a time."""
+
+    def __init__(self, d: int, vocab_size: int) -> None:
+        super().__init__()
+        self.d = d
+        self.emb = nn.Embedding(vocab_size, d)
+        self.ff = perceptron(d, d, d)
+        self.head = nn.Linear(d, vocab_size)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.ff(self.emb(x))
+        return hidden, self.head(hidden)

@@ -1,0 +1,92 @@
+"""The only serial part of a sequence: field, graph, field."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slotfuse.backend import current_backend
+from slotfuse.graph import Graph
+from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.ops.knn import knn_graph
+from slotfuse.ops.laplacian import laplacian_apply
+from slotfuse.reference.graph import word_count
+
+
+def evolve_field(
+    carried: Tensor, drives: Tensor, retention: float, alpha: float, neighbours: int
+) -> tuple[Tensor, Graph]:
+    """Every field of a sequence, and the `knn_graph` of each.
+
+    ::
+
+        F_0 = drives_0 + carried
+        F_t = drives_t + retention F_{t-1} + alpha L(knn_graph(F_{t-1})) F_{t-1}
+
+    The loop is one op, so autograd records nothing per token, the backward pass keeps only the
+    graphs, and `torch.compile` does not unroll it.
+
+    Args:
+        carried: ``[B, J, k]``, what the field before the sequence passes on.
+        drives: ``[T, B, J, k]``, with T at least 1.
+
+    Returns:
+        The fields ``[T, B, J, k]`` and their T * B graphs in the same order.
+    """
+    on_autograd = current_backend() == "reference" and not torch.compiler.is_compiling()
+    run = _walk if on_autograd else _forward
+    fields, bits, degrees = run(carried, drives, retention, alpha, neighbours)
+    return fields, Graph(bits.flatten(0, 1), degrees.flatten(0, 1))
+
+
+def _pass_on(source: Tensor, graph: Graph, x: Tensor, retention: float, alpha: float) -> Tensor:
+    return source.add(x, alpha=retention).add_(laplacian_apply(graph, x), alpha=alpha)
+
+
+def _walk(
+    carried: Tensor, drives: Tensor, retention: float, alpha: float, neighbours: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    first, *later = drives.unbind()
+    fields = [first + carried]
+    graphs = [knn_graph(fields[0], neighbours)]
+    for drive in later:
+        fields.append(_pass_on(drive, graphs[-1], fields[-1], retention, alpha))
+        graphs.append(knn_graph(fields[-1], neighbours))
+    bits = torch.stack([graph.bits for graph in graphs])
+    return torch.stack(fields), bits, torch.stack([graph.degrees for graph in graphs])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, _, ctx.retention, ctx.alpha, _ = inputs
+    ctx.save_for_backward(*output[1:])
+
+
+def _gradients(ctx: Any, d_fields: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    d_drives = _backward(d_fields, *ctx.saved_tensors, ctx.retention, ctx.alpha)
+    return d_drives[0].clone(), d_drives, None, None, None
+
+
+@kernel_op("evolve_field", save=_save, backward=_gradients)
+def _forward(
+    carried: Tensor, drives: Tensor, retention: float, alpha: float, neighbours: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    fields = drives.new_empty(drives.shape)
+    if holds_data(fields):
+        return _walk(carried.contiguous(), drives.contiguous(), retention, alpha, neighbours)
+    degrees = drives.new_empty(drives.shape[:3], dtype=torch.int32)
+    return fields, degrees.new_empty((*degrees.shape, word_count(drives.shape[2]))), degrees
+
+
+@kernel_op("evolve_field_backward")
+def _backward(
+    d_fields: Tensor, bits: Tensor, degrees: Tensor, retention: float, alpha: float
+) -> Tensor:
+    """The Laplacians are symmetric, so the gradient obeys the same recurrence, run backwards."""
+    d_drives = d_fields.new_empty(d_fields.shape)
+    if holds_data(d_drives):
+        *earlier, last = zip(d_fields.contiguous(), bits, degrees, strict=True)
+        totals = [last[0]]
+        for d_field, *graph in reversed(earlier):
+            totals.append(_pass_on(d_field, Graph(*graph), totals[-1], retention, alpha))
+        torch.stack(totals[::-1], out=d_drives)
+    return d_drives
