@@ -76,6 +76,10 @@ def _wrapping(owner, name):
 
 def behave_like_a_gpu():
     builder = interpreter.InterpreterBuilder
+    # Outside debug mode this check reports nothing, and it triples the cost of integer arithmetic.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
 
     @_wrapping(interpreter.GridExecutor, "__call__")
     def launch(original, self, *args, **kwargs):
