@@ -1,0 +1,1 @@
+"""The benchmarks. `pytest bench` runs them, and docs/benchmarks.md describes the method."""

@@ -1,0 +1,308 @@
+"""The table of what is measured: workloads, sizes and targets, for each selection and device."""
+
+from dataclasses import dataclass, replace
+
+from bench.trial import BOTH, FORWARD, STEP
+
+MAIN, HOST, UNTUNED, SWEEP = "Main shapes", "Host time", "Untuned shapes", "Sweeps"
+US, MS, GB = 1e-6, 1e-3, 1e9
+CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
+COMPILER = "torch.compile"
+
+
+@dataclass(frozen=True)
+class Target:
+    """`metric` is `value` times better than `versus`, or without one is `value` or better.
+
+    `versus` is the best contender whose name starts with it.
+    """
+
+    metric: str
+    value: float
+    versus: str | None = None
+    contender: str = "slotfuse"
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    section: str
+    workload: str
+    sizes: dict
+    passes: str
+    targets: tuple = ()
+    axis: str | None = None  # the size that a sweep varies
+    headline: bool = False
+    without: tuple = ()  # how the names of contenders that are left out start
+
+
+def row(section, workload, sizes, passes, *targets, **options):
+    """`sizes` is written as ``"B=2 dtype=float16"``."""
+    pairs = (pair.split("=") for pair in sizes.split())
+    sizes = {name: int(value) if value.isdigit() else value for name, value in pairs}
+    return Row(section, workload, sizes, passes, targets, **options)
+
+
+def both_passes(workload, sizes, forward=(), both=(), headline=False):
+    return [
+        row(MAIN, workload, sizes, FORWARD, *forward),
+        row(MAIN, workload, sizes, BOTH, *both, headline=headline),
+    ]
+
+
+def untuned(workload, base, changes, passes=BOTH):
+    return [row(UNTUNED, workload, f"{base} {change}", passes) for change in changes]
+
+
+def sweep(workload, base, axis, values, passes=BOTH):
+    return [row(SWEEP, workload, f"{base} {axis}={value}", passes, axis=axis) for value in values]
+
+
+def without(rows, *names):
+    return [replace(row, without=row.without + names) for row in rows]
+
+
+def times(value, versus):
+    return Target("kernel_s", value, versus)
+
+
+def within(seconds, contender="slotfuse"):
+    return Target("wall_s", seconds, contender=contender)
+
+
+GSA, SCAN, KNN = "gated_slot_attention", "gated_scan", "knn_graph + laplacian"
+CONNECTIVITY = "algebraic_connectivity"
+FIELD_OPS = ("normalized_laplacian", "laplacian_apply", "total_variation", "synchrony")
+HALF_OF_FLA = Target("peak_bytes", 2, "FLA")
+DTYPES = ("dtype=float32", "dtype=float16")
+HEAD_SIZES = ("D=32", "D=80", "D=128")
+SLOT_COUNTS = ("M=8", "M=32", "M=64")
+
+
+def gpu_ops():
+    """The targets are ratios on an H100."""
+    cdm, graphs = "B=32 T=256 H=8 G=4 D=48", "B=32 J=256 F=16 k=16"
+    long, wide = "B=8 T=4096 H=16 G=4 D=64 M=16", "B=8 T=2048 H=4 G=4 D=128 M=64"
+    large_heads = "B=8 T=4096 H=32 G=8 D=128"
+    return [
+        *both_passes(GSA, f"{cdm} M=16", [times(12, "FLA")], [times(9, "FLA"), HALF_OF_FLA], True),
+        *both_passes(GSA, long, [times(12, "FLA")], [times(10, "FLA"), HALF_OF_FLA]),
+        *both_passes(GSA, wide, [times(3, "FLA")], [times(3, "FLA"), HALF_OF_FLA], True),
+        *both_passes(
+            SCAN, "B=32 T=256 M=16 D=384", [times(3.7, "FLA")], [times(5, "accelerated")], True
+        ),
+        *both_passes("slot_attention", f"{cdm} M=16", [times(3, COMPILER)], [times(2.4, COMPILER)]),
+        *both_passes("slot_gates", "B=32 T=256 M=16"),
+        *both_passes("rms_norm", "N=8192 D=384", both=[times(1.4, COMPILER)]),
+        *both_passes("rms_norm", "N=32768 D=4096", both=[Target("copy_share", 0.95)]),
+        *both_passes("add_rms_norm", "N=8192 D=384"),
+        *both_passes("rope", cdm),
+        *both_passes("rms_norm_rope", cdm, both=[times(2, COMPILER)], headline=True),
+        *both_passes("rms_norm_rope", large_heads, both=[times(1.6, COMPILER)]),
+        *both_passes(
+            "belt_shift",
+            "B=16 S=64 D=512",
+            both=[times(4.7, COMPILER), Target("kernel_s", 12 * US)],
+            headline=True,
+        ),
+        row(MAIN, "knn", graphs, FORWARD),
+        row(MAIN, KNN, graphs, FORWARD, times(7, COMPILER), headline=True),
+        row(MAIN, KNN, "B=8 J=2048 F=32 k=16", FORWARD, times(6.7, COMPILER)),
+        *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
+        row(
+            MAIN,
+            CONNECTIVITY,
+            graphs,
+            FORWARD,
+            Target("wall_s", 230, "CuPy"),
+            Target("kernel_s", 60 * US),
+            headline=True,
+        ),
+    ]
+
+
+def gpu_models():
+    cdm = (within(35 * MS), within(8 * MS, COMPILED), Target("peak_bytes", 2.5 * GB))
+    conveyer = (within(200 * MS), within(25 * MS, CAPTURED), Target("peak_bytes", 3 * GB))
+    rates = {"CDM generation": 2500, "Conveyer generation": 1200}
+    return [
+        *both_passes("CDM block", "B=32 T=256"),
+        row(MAIN, "CDM training", "B=32 T=256", FORWARD),
+        row(MAIN, "CDM training", "B=32 T=256", STEP, *cdm, headline=True),
+        row(MAIN, "Conveyer shift_belt_left", "B=16", BOTH),
+        *both_passes("Conveyer training", "B=16 T=160 ticks=16", both=conveyer, headline=True),
+        *[
+            row(
+                MAIN, name, "B=1 T=32 new=256", FORWARD, Target("tokens_per_s", rate), headline=True
+            )
+            for name, rate in rates.items()
+        ],
+        row(MAIN, "N-Transformer step", "B=32", FORWARD, within(0.3 * MS, CAPTURED), headline=True),
+        row(MAIN, "N-Transformer sequence", "B=32 T=32", FORWARD, within(32 * 0.1 * MS)),
+        row(MAIN, "N-Transformer training", "B=32 T=128", STEP),
+    ]
+
+
+def gpu_host_time():
+    """At these sizes the GPU is idle, so wall time is the cost of the call."""
+    heads = "B=1 T=64 H=8 G=4 D=48"
+    calls = {
+        "slot_gates": "B=1 T=64 M=16",
+        "slot_attention": f"{heads} M=16",
+        "rms_norm": "N=64 D=384",
+        "add_rms_norm": "N=64 D=384",
+        "rope": heads,
+        "rms_norm_rope": heads,
+        "belt_shift": "B=1 S=64 D=512",
+    }
+    return [
+        row(HOST, GSA, f"{heads} M=16", FORWARD, within(90 * US)),
+        *[row(HOST, op, sizes, FORWARD, within(35 * US)) for op, sizes in calls.items()],
+    ]
+
+
+def gpu_other_shapes():
+    heads, scan = "B=32 T=256 H=8 G=4 D=48", "B=32 T=256 M=16 D=384"
+    graphs, nodes = "B=4 J=256 F=16 k=16", ("J=64", "J=500", "J=4096")
+    lengths, packed = ("B=1 T=32768", "B=8 T=1000"), "B=1 T=8192 packed=32"
+    slots = (*lengths, *SLOT_COUNTS, *DTYPES)
+    return [
+        *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", packed)),
+        *untuned(GSA, "B=8 T=4096 H=16 G=4 D=64 M=16", ["per_head=1"]),
+        *untuned(GSA, "B=8 T=2048 H=4 G=4 D=128 M=64", ["per_head=1"]),
+        *untuned(SCAN, scan, (*slots, packed)),
+        *untuned("slot_attention", f"{heads} M=16", (*SLOT_COUNTS, *HEAD_SIZES, *DTYPES)),
+        *untuned("rms_norm", "N=8192 D=384", ("D=1000", "N=512 D=65536", *DTYPES)),
+        *untuned("rms_norm_rope", heads, (*lengths, *HEAD_SIZES, *DTYPES)),
+        *untuned("belt_shift", "B=16 S=64 D=512", ("B=1", "S=50 D=1000", *DTYPES)),
+        *untuned(KNN, graphs, nodes, FORWARD),
+        *untuned(CONNECTIVITY, graphs, nodes, FORWARD),
+        *[row for op in FIELD_OPS[1:] for row in untuned(op, graphs, nodes)],
+        *sweep(GSA, f"{heads} B=8 M=16", "T", (256, 1024, 2560, 8192)),
+        *sweep(GSA, f"{heads} M=16", "B", (32, 320)),
+        *sweep(GSA, f"{heads} M=16", "M", (8, 16, 32, 64, 128)),
+        *sweep(SCAN, f"{scan} B=8", "T", (256, 1024, 2560, 8192)),
+        *sweep(SCAN, scan, "B", (32, 320)),
+        *sweep(SCAN, scan, "M", (8, 16, 32, 64, 128)),
+        *sweep(KNN, graphs, "J", (64, 256, 1024, 4096), FORWARD),
+        *sweep(CONNECTIVITY, graphs, "J", (64, 256, 1024, 4096), FORWARD),
+    ]
+
+
+def gpu_quick():
+    """The ops' main shapes, without the contenders that take minutes to build."""
+    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "plain")
+    return [
+        row if any(t.versus == COMPILER for t in row.targets) else without([row], COMPILER)[0]
+        for row in rows
+        if row.targets
+    ]
+
+
+def cpu_ops():
+    heads, graphs = "B=4 T=256 H=8 G=4 D=48", "B=8 J=256 F=16 k=16"
+    return [
+        *both_passes(GSA, f"{heads} M=16", headline=True),
+        *both_passes(SCAN, "B=4 T=256 M=16 D=96"),
+        *both_passes("slot_attention", f"{heads} M=16"),
+        *both_passes("slot_gates", "B=4 T=256 M=16"),
+        *both_passes("rms_norm", "N=1024 D=384"),
+        *both_passes("add_rms_norm", "N=1024 D=384"),
+        *both_passes("rope", heads),
+        *both_passes("rms_norm_rope", heads),
+        *both_passes("belt_shift", "B=4 S=64 D=512"),
+        row(MAIN, "knn", graphs, FORWARD),
+        row(MAIN, KNN, graphs, FORWARD),
+        *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
+        row(MAIN, CONNECTIVITY, graphs, FORWARD),
+    ]
+
+
+def cpu_models():
+    block = [Target("wall_s", 15, "original")]
+    return [
+        *both_passes("CDM block", "B=4 T=256", both=block, headline=True),
+        row(MAIN, "CDM training", "B=2 T=128 n_layers=2 vocab_size=4096", STEP, headline=True),
+        row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, headline=True),
+        row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),
+        *both_passes("Conveyer training", "B=2 T=160 ticks=4 n_layers=2", headline=True),
+        row(MAIN, "Conveyer generation", "B=1 T=32 new=16 n_layers=2", FORWARD, headline=True),
+        row(MAIN, "N-Transformer step", "B=4 d=512 vocab_size=4096", FORWARD, headline=True),
+        row(MAIN, "N-Transformer sequence", "B=2 T=16 d=512 vocab_size=4096", FORWARD),
+        row(MAIN, "N-Transformer training", "B=2 T=32 d=128 n_layers=2 J=64", STEP),
+    ]
+
+
+def cpu_other_shapes():
+    heads, scan, graphs = "B=2 T=256 H=8 G=4 D=48", "B=1 T=256 M=16 D=48", "B=2 J=256 F=16 k=16"
+    slots = ("B=1 T=1000", *SLOT_COUNTS)
+    return [
+        *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", "B=1 packed=8")),
+        *untuned(SCAN, scan, (*slots, "packed=8")),
+        *untuned("rms_norm_rope", heads, (*HEAD_SIZES, "dtype=bfloat16", "dtype=float16")),
+        *untuned(KNN, graphs, ("J=64", "J=500", "B=1 J=4096"), FORWARD),
+        *untuned(CONNECTIVITY, graphs, ("J=64", "J=500"), FORWARD),
+        *sweep(GSA, f"{heads} B=1 M=16", "T", (256, 1024, 2560)),
+        *sweep(GSA, f"{heads} M=16", "B", (1, 10)),
+        *sweep(GSA, f"{heads} M=16", "M", (8, 16, 32, 64)),
+        *sweep(SCAN, scan, "T", (128, 512, 1280)),
+        *sweep(KNN, graphs, "J", (64, 256, 1024, 2048), FORWARD),
+        *sweep(CONNECTIVITY, graphs, "J", (64, 256, 1024), FORWARD),
+    ]
+
+
+def cpu_full():
+    """Compiling for a CPU takes seconds a graph, so only each op's last pass is compiled."""
+    last = {row.workload: row for row in cpu_ops()}
+    ops = [
+        last[row.workload]
+        if row.passes == last[row.workload].passes
+        else without([row], COMPILER)[0]
+        for row in cpu_ops()
+    ]
+    return ops + without(cpu_models() + cpu_other_shapes(), COMPILER)
+
+
+def tiny():
+    """Every workload and every part of the report, in seconds."""
+    heads, graphs = "B=2 T=8 H=4 G=2 D=16", "B=2 J=16 F=4 k=3"
+    small = "vocab_size=64 d_model=32 n_heads=2 d_ff=32"
+    cdm, conveyer = f"{small} n_kv_heads=1 n_layers=1", f"{small} belt_size=20"
+    field = "d=32 J=16 k=4 K=3"
+    ops = {
+        GSA: f"{heads} M=4",
+        SCAN: "B=2 T=8 M=4 D=16",
+        "slot_attention": f"{heads} M=4",
+        "slot_gates": "B=2 T=8 M=4",
+        "rms_norm": "N=8 D=16",
+        "add_rms_norm": "N=8 D=16",
+        "rope": heads,
+        "rms_norm_rope": heads,
+        "belt_shift": "B=2 S=8 D=16",
+        **dict.fromkeys(FIELD_OPS, graphs),
+        "Conveyer shift_belt_left": f"B=2 {conveyer}",
+        "Conveyer training": f"B=2 T=32 ticks=2 n_layers=1 {conveyer}",
+    }
+    rows = [
+        *[row(MAIN, op, sizes, BOTH) for op, sizes in ops.items()],
+        *[row(MAIN, op, graphs, FORWARD) for op in ("knn", KNN, CONNECTIVITY)],
+        *both_passes("CDM block", f"B=2 T=8 {cdm}", [], [Target("wall_s", 1, "original")], True),
+        row(MAIN, "CDM training", f"B=2 T=8 {cdm}", STEP),
+        row(MAIN, "CDM generation", f"B=1 T=4 new=4 {cdm}", FORWARD),
+        row(MAIN, "Conveyer generation", f"B=1 T=4 new=4 n_layers=1 {conveyer}", FORWARD),
+        row(MAIN, "N-Transformer step", f"B=2 vocab_size=64 {field}", FORWARD),
+        row(MAIN, "N-Transformer sequence", f"B=2 T=3 vocab_size=64 {field}", FORWARD),
+        row(MAIN, "N-Transformer training", f"B=2 T=4 n_layers=1 {field}", STEP),
+        *untuned(GSA, f"{heads} M=4", ["B=1 packed=3 per_head=1 dtype=bfloat16"]),
+        *sweep(SCAN, "B=1 M=4 D=16", "T", (8, 16, 80)),
+    ]
+    return without(rows, COMPILER, COMPILED, "FLA", "accelerated-scan")
+
+
+SELECTIONS = {
+    "full": {
+        "cuda": lambda: gpu_ops() + gpu_models() + gpu_host_time() + gpu_other_shapes(),
+        "cpu": cpu_full,
+    },
+    "quick": {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")},
+    "tiny": {"cuda": tiny, "cpu": tiny},
+}

@@ -1,0 +1,132 @@
+"""The graph ops. Their originals are the N-Transformer's, on a dense adjacency."""
+
+from functools import partial
+
+import torch
+
+import slotfuse
+from bench.trial import original, peer
+from bench.workloads.op import Entry, Op, with_compiled
+
+GraphOp = partial(Op, half_precision=False)
+theirs = partial(original, "n_transformer")
+
+
+def make_features(dtype, B, J, F, k):
+    return {"features": torch.randn(B, J, F, dtype=dtype), "k": k}
+
+
+def make_graph(**sizes):
+    return {"graph": slotfuse.knn_graph(**make_features(**sizes))}
+
+
+def make_field(**sizes):
+    inputs = make_features(**sizes)
+    return {"graph": slotfuse.knn_graph(**inputs), "x": inputs["features"]}
+
+
+def make_weighted(**sizes):
+    adjacency = make_graph(**sizes)["graph"].adjacency()
+    return {"adjacency": adjacency * torch.rand_like(adjacency)}
+
+
+def dense(graph, **rest):
+    return graph.adjacency(), *rest.values()
+
+
+def cosines_of(indices, inputs):
+    """Unlike the indices, these do not depend on how rounding settles a near tie."""
+    unit = torch.nn.functional.normalize(inputs["features"], dim=-1)
+    return (unit @ unit.mT).gather(-1, indices)
+
+
+def batch_mean(values, inputs):
+    """The original's metrics are one number for the whole batch."""
+    return values.mean()
+
+
+def original_graph_laplacian():
+    module = theirs()
+
+    def function(features, k):
+        adjacency = module.build_adjacency(module.knn_indices(features, k), features.shape[1])
+        return module.normalized_graph_laplacian(adjacency)
+
+    return Entry(function)
+
+
+def original_apply():
+    laplacian = theirs().normalized_graph_laplacian
+    return Entry(lambda adjacency, x: laplacian(adjacency) @ x, dense)
+
+
+def original_variation():
+    variation = theirs().PFFieldCore.total_variation
+    return Entry(lambda adjacency, x: variation(None, x, adjacency), dense)
+
+
+def original_synchrony():
+    synchrony = theirs().PFIntegrationMeter.synchrony
+    return Entry(lambda adjacency, x: synchrony(x, adjacency), dense, batch_mean)
+
+
+def original_connectivity():
+    eigenvalues, laplacian = theirs().safe_eigvalsh, theirs().normalized_graph_laplacian
+    return Entry(lambda adjacency: eigenvalues(laplacian(adjacency))[:, 1], dense)
+
+
+def cupy_connectivity():
+    cupy = peer("cupy")
+    return Entry(
+        lambda laplacian: torch.from_dlpack(cupy.linalg.eigvalsh(cupy.from_dlpack(laplacian)))[
+            :, 1
+        ],
+        lambda graph: (graph.laplacian(),),
+    )
+
+
+WORKLOADS = [
+    GraphOp(
+        "knn",
+        make_features,
+        Entry(slotfuse.knn, finish=cosines_of),
+        with_compiled("original", lambda: Entry(theirs().knn_indices, finish=cosines_of)),
+    ),
+    GraphOp(
+        "knn_graph + laplacian",
+        make_features,
+        Entry(lambda features, k: slotfuse.knn_graph(features, k).laplacian()),
+        with_compiled("original", original_graph_laplacian),
+    ),
+    GraphOp(
+        "normalized_laplacian",
+        make_weighted,
+        Entry(slotfuse.normalized_laplacian),
+        with_compiled("original", lambda: Entry(theirs().normalized_graph_laplacian)),
+    ),
+    GraphOp(
+        "laplacian_apply",
+        make_field,
+        Entry(slotfuse.laplacian_apply),
+        with_compiled("original", original_apply),
+        rereads=("graph",),
+    ),
+    GraphOp(
+        "total_variation",
+        make_field,
+        Entry(slotfuse.total_variation, finish=batch_mean),
+        with_compiled("original", original_variation),
+    ),
+    GraphOp(
+        "synchrony",
+        make_field,
+        Entry(slotfuse.synchrony, finish=batch_mean),
+        with_compiled("original", original_synchrony),
+    ),
+    GraphOp(
+        "algebraic_connectivity",
+        make_graph,
+        Entry(slotfuse.algebraic_connectivity),
+        {"original": original_connectivity, "CuPy": cupy_connectivity},
+    ),
+]

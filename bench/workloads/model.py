@@ -1,0 +1,112 @@
+"""The workload of a model, or of a part of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import slotfuse
+from bench.trial import BOTH, STEP, Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
+from slotfuse.cuda_graph import CapturedStep
+
+EAGER = ("slotfuse", "slotfuse.patch", "original")
+ALL = (*EAGER, "slotfuse captured", "slotfuse compiled and captured", "torch.compile")
+_THEIRS = ("slotfuse.patch", "original", "torch.compile")
+_WARMUP = 3
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    make: Callable  # sizes as keywords -> (our module, inputs by name), on the default device
+    call: Callable  # (our module, **inputs) -> a tensor or a tuple of them
+    twin: Callable  # our module -> one of the original's, of the same size
+    call_twin: Callable | None = None  # if not `call`
+    contenders: tuple = ALL
+    autocast: bool = True  # to bf16, on a GPU
+    cannot_compile: str | None = None  # why torch.compile is not tried on the original
+
+    def standard(self, row, device):
+        """Our model's result on the reference backend, in float32."""
+        model, inputs = self._make(row, device)
+        run, leaves = _pass(partial(self.call, model, **inputs), model, inputs, row.passes)
+        with slotfuse.use_backend("reference"):
+            result = _result(run, leaves, row, device)
+        return Standard(result, 1e-1 if self.autocast and device.type == "cuda" else 1e-2)
+
+    def trial(self, contender, row, device):
+        captured = "captured" in contender
+        if captured:
+            need_gpu()
+        if contender == "torch.compile" and self.cannot_compile:
+            raise Missing(self.cannot_compile)
+
+        model, inputs = self._make(row, device)
+        call = self.call
+        if contender in _THEIRS:
+            twin, call = self.twin(model), self.call_twin or call
+            twin.load_state_dict(model.state_dict())
+            model = twin.to(device)
+        if contender == "slotfuse.patch":
+            slotfuse.patch(model)
+        if "compile" in contender:
+            call = torch.compile(call, dynamic=False)
+
+        def mixed():
+            with torch.autocast(
+                device.type, torch.bfloat16, self.autocast and device.type == "cuda"
+            ):
+                return call(model, **inputs)
+
+        run, leaves = _pass(mixed, model, inputs, row.passes)
+        held = size_in_bytes(list(model.parameters())) * (3 if row.passes == STEP else 1)
+        if captured:  # a replay allocates nothing, so it has no peak to read
+            run, held = CapturedStep(run, device, warmup=_WARMUP), None
+        return Trial(run, lambda: _result(run, leaves, row, device, captured), held)
+
+    def _make(self, row, device):
+        torch.manual_seed(0)
+        with device:
+            return self.make(**row.sizes)
+
+
+def _pass(call, model, inputs, passes):
+    """The function to time, and the leaves whose gradients it returns."""
+    leaves = dict(sorted(model.named_parameters()))
+    if passes != STEP:
+        leaves |= {k: x for k, x in inputs.items() if torch.is_tensor(x) and x.requires_grad}
+        leaves = list(leaves.values()) if passes == BOTH else []
+        return one_pass(call, leaves, passes), leaves
+
+    on_gpu = next(model.parameters()).is_cuda
+    optimizer = torch.optim.AdamW(leaves.values(), lr=3e-4, fused=True, capturable=on_gpu)
+
+    def step():
+        loss = call()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, []
+
+
+def _result(run, leaves, row, device, captured=False):
+    """What is checked comes from a replay, if there are any."""
+    torch.manual_seed(0)
+    if row.passes == STEP:
+        steps = _WARMUP + 2 if device.type == "cuda" else 2
+        losses = torch.stack([run().clone() for _ in range(steps)])
+        return {"the loss": losses, "the fall of the loss": losses[0] - losses[-1]}
+
+    for _ in range(_WARMUP if captured else 0):
+        run()
+    tensors = run()
+    n_outputs = len(tensors) - len(leaves)
+    result = {f"output {i}": output for i, output in enumerate(tensors[:n_outputs])}
+    if leaves:
+        pairs = zip(tensors[n_outputs:], leaves, strict=True)
+        gradients = [torch.zeros_like(leaf) if grad is None else grad for grad, leaf in pairs]
+        result["the gradient"] = torch.cat([gradient.flatten() for gradient in gradients])
+    return result
