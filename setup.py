@@ -1,10 +1,133 @@
-"""Package layout."""
+"""Package layout, and the build of the CUDA extension in csrc/."""
 
-from setuptools import find_packages, setup
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+OLDEST_NVCC = 12
+OLDEST_ARCHITECTURE = 80
+# What TORCH_CUDA_ARCH_LIST takes in place of numbers. Older cards are ignored.
+NAMED_ARCHITECTURES = {
+    "Ampere+Tegra": "8.7",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+}
+
+# nvcc also links, since only it knows where its libraries are. The CUDA runtime is linked in and
+# kept private, so it cannot clash with torch's.
+NINJA_RULES = """\
+rule compile
+  command = {nvcc} -std=c++17 -O2 -Xcompiler=-fPIC,-fvisibility=hidden $flags -c $in -o $out
+rule link
+  command = {nvcc} -shared -cudart=static -Xlinker=--exclude-libs=ALL,-s $in -o $out
+"""
+
+
+def output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+def find_nvcc() -> str | None:
+    """A recent enough nvcc from CUDA_HOME, PATH or the usual place, unless the build is off."""
+    if sys.platform != "linux" or os.environ.get("SLOTFUSE_BUILD_CUDA") == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    for candidate in (home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"):
+        nvcc = candidate and shutil.which(candidate)
+        release = nvcc and re.search(r"release (\d+)", output_of(nvcc, "--version"))
+        if release and int(release[1]) >= OLDEST_NVCC:
+            return nvcc
+    return None
+
+
+def gpu_codes(nvcc: str) -> list[str]:
+    """The machine code (sm_90) and PTX (compute_90) to embed."""
+    listed = re.findall(r"\d+", output_of(nvcc, "--list-gpu-code"))
+    known = sorted({int(number) for number in listed if int(number) >= OLDEST_ARCHITECTURE})
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if not wanted:
+        # Code for x.0 runs on every x.y, and the driver compiles the PTX for cards yet to come.
+        majors = [number for number in known if number % 10 == 0]
+        return [*(f"sm_{number}" for number in majors), f"compute_{OLDEST_ARCHITECTURE}"]
+    for name, numbers in NAMED_ARCHITECTURES.items():
+        wanted = wanted.replace(name, numbers)
+    codes = set()
+    for major, minor, ptx in re.findall(r"(\d+)\.(\d)[af]?(\+PTX)?", wanted):
+        if int(major + minor) >= OLDEST_ARCHITECTURE:
+            codes |= {f"sm_{major}{minor}", *([f"compute_{major}{minor}"] if ptx else [])}
+    return sorted(codes)
+
+
+def ninja_path(path: str | Path) -> str:
+    return re.sub(r"[$ :]", r"$\g<0>", str(Path(path).resolve()))
+
+
+def ninja_words(*words: str) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import ninja
+        import pybind11
+
+        # The kernels use nothing newer, so one PTX serves every target and is generated only once.
+        lowest = min(int(code.partition("_")[2]) for code in CODES)
+        machine_code = [code for code in CODES if code.startswith("sm_")]
+        targets = [f"-gencode=arch=compute_{lowest},code={code}" for code in machine_code]
+        targets += [f"-gencode=arch={c},code={c}" for c in CODES if c not in machine_code]
+        headers = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+
+        lines = [NINJA_RULES.format(nvcc=ninja_words(NVCC))]
+        depends = " ".join(map(ninja_path, ext.depends))
+        objects = [f"{Path(source).name}.o" for source in ext.sources]
+        for source, output in zip(ext.sources, objects, strict=True):
+            lines.append(f"build {output}: compile {ninja_path(source)} | {depends}")
+            lines.append(
+                f"  flags = {ninja_words(*targets if source.endswith('.cu') else headers)}"
+            )
+        library = ninja_path(self.get_ext_fullpath(ext.name))
+        lines.append(f"build {library}: link {' '.join(objects)}\n")
+
+        folder = Path(self.build_temp)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text("\n".join(lines))
+        if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=False).returncode:
+            raise CompileError(
+                f"{NVCC} could not build the graph kernels, for the reason above. "
+                "Set SLOTFUSE_BUILD_CUDA=0 to install without them."
+            )
+
+
+def csrc(*patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
+
+
+NVCC = find_nvcc()
+CODES = gpu_codes(NVCC) if NVCC else []
+EXTENSION = Extension("slotfuse._cuda", csrc("*.cu", "*.cpp"), depends=csrc("*.cuh", "*.h"))
 
 setup(
     # Triton ships its own top-level `triton_kernels`, so ours installs inside the package.
-    packages=[*find_packages("python"), "slotfuse.triton_kernels"],
+    packages=[
+        *find_packages("python"),
+        "slotfuse.triton_kernels",
+        *(f"slotfuse.triton_kernels.{name}" for name in find_packages("triton_kernels")),
+    ],
     package_dir={"slotfuse": "python/slotfuse", "slotfuse.triton_kernels": "triton_kernels"},
     package_data={"slotfuse": ["py.typed"]},
+    ext_modules=[EXTENSION] if CODES else [],
+    cmdclass={"build_ext": BuildWithNinja},
 )

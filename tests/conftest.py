@@ -32,8 +32,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _kernels_on_the_cpu():
     if not HAS_GPU:
+        import host_cuda
         import interpreter
 
+        host_cuda.install()
         interpreter.behave_like_a_gpu()
 
 

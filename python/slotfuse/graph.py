@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from slotfuse.backend import takes_kernel
+from slotfuse.extension import cuda_toolkit, launch
 from slotfuse.ops.arguments import FLOATS, Arguments
+from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.reference import graph as reference
 from slotfuse.reference.laplacian import normalized_laplacian
 
@@ -31,6 +34,8 @@ class Graph:
         check = Arguments("Graph.from_dense")
         check.tensor("adjacency", adjacency, "B J J", dtypes=(torch.bool,))
         check.at_least(1, "J")
+        if takes_kernel("Graph.from_dense", adjacency, toolkit=cuda_toolkit):
+            return Graph(*_from_dense(adjacency))
         return Graph(*reference.from_dense(adjacency))
 
     @staticmethod
@@ -91,11 +96,15 @@ class Graph:
     def adjacency(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Dense ``[B, J, J]`` of zeros and ones, in a floating `dtype` or bool."""
         _check_dense("Graph.adjacency", self, dtype, (*FLOATS, torch.bool))
+        if takes_kernel("Graph.adjacency", self.bits, toolkit=cuda_toolkit):
+            return _expand("graph_adjacency", self.bits, self.degrees, dtype)
         return reference.unpack(self.bits, self.num_nodes, dtype)
 
     def laplacian(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Dense ``[B, J, J]``: ``I - D^-1/2 A D^-1/2``."""
         _check_dense("Graph.laplacian", self, dtype, FLOATS)
+        if takes_kernel("Graph.laplacian", self.bits, toolkit=cuda_toolkit):
+            return _expand("graph_laplacian", self.bits, self.degrees, dtype)
         return normalized_laplacian(reference.unpack(self.bits, self.num_nodes, dtype))
 
 
@@ -117,6 +126,13 @@ def graph_arguments(op: str, graph: Graph) -> Arguments:
     return check
 
 
+def new_graph_tensors(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Uninitialised bits and degrees for the nodes of ``like [B, J, ...]``."""
+    batch, nodes = like.shape[:2]
+    bits = like.new_empty((batch, nodes, reference.word_count(nodes)), dtype=torch.int32)
+    return bits, bits.new_empty((batch, nodes))
+
+
 def _check_dense(
     op: str, graph: Graph, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]
 ) -> None:
@@ -124,3 +140,20 @@ def _check_dense(
     if dtype not in dtypes:
         expected = " or ".join([str(each) for each in dtypes])
         raise TypeError(f"{op}: dtype must be {expected}, got {dtype}")
+
+
+@kernel_op("graph_from_dense")
+def _from_dense(adjacency: Tensor) -> tuple[Tensor, Tensor]:
+    bits, degrees = new_graph_tensors(adjacency)
+    if holds_data(bits):
+        launch("graph_from_dense", adjacency, bits, degrees)
+    return bits, degrees
+
+
+@kernel_op("graph_to_dense")
+def _expand(kernel: str, bits: Tensor, degrees: Tensor, dtype: torch.dtype) -> Tensor:
+    batch, nodes = degrees.shape
+    dense = bits.new_empty((batch, nodes, nodes), dtype=dtype)
+    if holds_data(dense):
+        launch(kernel, bits, degrees, dense)
+    return dense

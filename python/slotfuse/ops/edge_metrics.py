@@ -1,16 +1,116 @@
 """`total_variation` and `synchrony`: means over the edges of a graph."""
 
+from typing import Any
+
 from torch import Tensor
 
+from slotfuse.backend import takes_kernel
+from slotfuse.extension import cuda_toolkit, launch
 from slotfuse.graph import Graph, graph_arguments
+from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.precision import wide_dtype
 from slotfuse.reference import edge_metrics as reference
 
 
 def total_variation(graph: Graph, x: Tensor) -> Tensor:
+    """The mean distance between joined nodes. Coincident nodes give each other no gradient.
+
+    ::
+
+        sum_ij A_ij |x_i - x_j| / max(sum_ij A_ij, 1)
+
+    Args:
+        graph: B graphs of J nodes.
+        x: ``[B, J, F]``.
+
+    Returns:
+        ``[B]`` in the dtype of `x`.
+    """
     graph_arguments("total_variation", graph).tensor("x", x, "B J F")
+    if takes_kernel("total_variation", x, toolkit=cuda_toolkit):
+        return _variation(graph.bits, graph.degrees, x)[0]
     return reference.total_variation(graph.bits, graph.degrees, x)
 
 
 def synchrony(graph: Graph, x: Tensor) -> Tensor:
+    """The mean cosine between joined nodes.
+
+    ::
+
+        sum_ij A_ij u_i . u_j / max(sum_ij A_ij, 1),  u = x / max(|x|, 1e-8)
+
+    Args:
+        graph: B graphs of J nodes.
+        x: ``[B, J, F]``.
+
+    Returns:
+        ``[B]`` in the dtype of `x`.
+    """
     graph_arguments("synchrony", graph).tensor("x", x, "B J F")
+    if takes_kernel("synchrony", x, toolkit=cuda_toolkit):
+        return _synchrony(graph.bits, graph.degrees, x)[0]
     return reference.synchrony(graph.bits, graph.degrees, x)
+
+
+def _new_wide(x: Tensor, rank: int) -> Tensor:
+    """A value for each graph (rank 1) or each node (rank 2)."""
+    return x.new_empty(x.shape[:rank], dtype=wide_dtype(x))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, *for_backward = output
+    ctx.mark_non_differentiable(*for_backward)
+    ctx.save_for_backward(*inputs, *for_backward)
+
+
+def _variation_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    bits, degrees, x, terms = ctx.saved_tensors
+    return None, None, _variation_backward(bits, degrees, x, terms, d_mean)
+
+
+@kernel_op("total_variation", save=_save, backward=_variation_gradients)
+def _variation(bits: Tensor, degrees: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    mean, terms = x.new_empty(x.shape[:1]), _new_wide(x, 1)
+    if holds_data(mean):
+        launch("total_variation", bits, degrees, x, _new_wide(x, 2), terms, mean)
+    return mean, terms
+
+
+@kernel_op("total_variation_backward")
+def _variation_backward(
+    bits: Tensor, degrees: Tensor, x: Tensor, terms: Tensor, d_mean: Tensor
+) -> Tensor:
+    d_x = x.new_empty(x.shape)
+    if holds_data(d_x):
+        launch("total_variation_backward", bits, degrees, x, terms, d_mean, d_x)
+    return d_x
+
+
+def _synchrony_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    bits, degrees, x, norms, row_sums, terms = ctx.saved_tensors
+    return None, None, _synchrony_backward(bits, degrees, x, norms, row_sums, terms, d_mean)
+
+
+@kernel_op("synchrony", save=_save, backward=_synchrony_gradients)
+def _synchrony(bits: Tensor, degrees: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    mean, terms = x.new_empty(x.shape[:1]), _new_wide(x, 1)
+    norms, row_sums = _new_wide(x, 2), _new_wide(x, 2)
+    if holds_data(mean):
+        launch("synchrony", bits, degrees, x, norms, row_sums, terms, mean)
+    return mean, norms, row_sums, terms
+
+
+@kernel_op("synchrony_backward")
+def _synchrony_backward(
+    bits: Tensor,
+    degrees: Tensor,
+    x: Tensor,
+    norms: Tensor,
+    row_sums: Tensor,
+    terms: Tensor,
+    d_mean: Tensor,
+) -> Tensor:
+    d_x = x.new_empty(x.shape)
+    if holds_data(d_x):
+        launch("synchrony_backward", bits, degrees, x, norms, row_sums, terms, d_mean, d_x)
+    return d_x

@@ -44,8 +44,16 @@ def identity(nodes: int, device: torch.device) -> Tensor:
 
 
 def from_dense(adjacency: Tensor) -> tuple[Tensor, Tensor]:
-    edges = (adjacency | adjacency.mT) & ~identity(adjacency.shape[1], adjacency.device)
-    return pack(edges), edges.sum(-1, dtype=torch.int32)
+    index = torch.arange(adjacency.shape[1], device=adjacency.device)
+
+    def tile(graphs: slice, rows: slice) -> Tensor:
+        edges = (adjacency[graphs, rows] | adjacency.mT[graphs, rows]) & (
+            index[rows, None] != index
+        )
+        return torch.cat([pack(edges), edges.sum(-1, keepdim=True, dtype=torch.int32)], -1)
+
+    both = by_rows(tile, adjacency, adjacency.shape[1])
+    return both[..., :-1].contiguous(), both[..., -1].contiguous()
 
 
 def degree_scale(degrees: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,61 @@
+// What Python calls. The caller has checked the arguments, allocated every output and workspace,
+// and made the tensors' device current. B graphs, J nodes, F features, W = ceil(J / 32) words;
+// "wide" is float64 beside float64 inputs and float32 otherwise.
+#pragma once
+
+#include <cstdint>
+
+namespace slotfuse {
+
+// In the order of DTYPES in extension.py.
+enum class Dtype { Float32, BFloat16, Float16, Float64, Int32, Int64, Bool, UInt8 };
+
+// Contiguous device memory of up to three dimensions.
+struct Tensor {
+  void* data;
+  Dtype dtype;
+  int64_t sizes[3];
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// A cudaStream_t.
+using Stream = uintptr_t;
+
+// Throws if the driver or the current device cannot run this build.
+void probe();
+
+// bits [B,J,W] and degrees [B,J] are int32; the dense matrices are [B,J,J].
+void graph_from_dense(Stream, Tensor adjacency, Tensor bits, Tensor degrees);
+void graph_adjacency(Stream, Tensor bits, Tensor degrees, Tensor adjacency);
+void graph_laplacian(Stream, Tensor bits, Tensor degrees, Tensor laplacian);
+
+// features [B,J,F]; unit is a wide workspace [B, F, J rounded up to a multiple of 4]; k <= 128.
+void knn(Stream, Tensor features, Tensor unit, Tensor indices);
+void knn_graph(Stream, Tensor features, int k, Tensor unit, Tensor bits, Tensor degrees);
+
+// scales and column_sums are wide [B,J].
+void normalized_laplacian(Stream, Tensor adjacency, Tensor scales, Tensor laplacian);
+void normalized_laplacian_backward(Stream, Tensor adjacency, Tensor scales, Tensor d_laplacian,
+                                   Tensor column_sums, Tensor d_adjacency);
+void laplacian_apply(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor y);
+
+// x [B,J,F] and mean [B] share a dtype. norms and row_sums [B,J] are wide, and so is terms [B],
+// the divisor of the mean.
+void total_variation(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor row_sums, Tensor terms,
+                     Tensor mean);
+void total_variation_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor terms,
+                              Tensor d_mean, Tensor d_x);
+void synchrony(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor norms, Tensor row_sums,
+               Tensor terms, Tensor mean);
+void synchrony_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor norms,
+                        Tensor row_sums, Tensor terms, Tensor d_mean, Tensor d_x);
+
+// workspace is uint8 [B, connectivity_workspace(J)]; lambda2 is float32 [B]; J <= 65,536.
+int64_t connectivity_workspace(int nodes);
+void algebraic_connectivity(Stream, Tensor bits, Tensor degrees, Tensor workspace, Tensor lambda2);
+
+}  // namespace slotfuse

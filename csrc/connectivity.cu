@@ -1,0 +1,255 @@
+// The second eigenvalue of the normalised Laplacian L, by Lanczos in one block a graph.
+//
+// The first is 0, with the unit vector u along sqrt(degree). Adding 2 u u^T moves it to the top of
+// the spectrum, where rounding cannot bring it back. So lambda2 is the least eigenvalue of the sum.
+#include <algorithm>
+
+#include "bracket.cuh"
+#include "graph.cuh"
+#include "launch.cuh"
+
+namespace slotfuse {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kStepsPerCheck = 8;
+constexpr float kTolerance = 8e-6f;   // the bracket's width at which Lanczos stops
+constexpr float kResolution = 5e-7f;  // two float32 steps at the top of the spectrum
+constexpr float kBreakdown = 1e-6f;   // a beta this small is rounding: the start vector is used up
+// An eigenvalue a gap g below the one found stays hidden with odds of about
+// kTolerance / (g sqrt(kEvidencePerNode)). 16-neighbour graphs of 256 nodes take 50 steps on
+// average at this value, and 45 at a tenth of it.
+constexpr float kEvidencePerNode = 1e5f;
+
+// Four neighbours, in one load. A row's last group is filled up with the node itself.
+constexpr int kGroupSize = 4;
+struct __align__(8) Group {
+  uint16_t nodes[kGroupSize];
+};
+
+// In exact arithmetic J steps finish any graph; rounding delays that.
+__host__ __device__ int max_steps(int nodes) { return 2 * nodes + 64; }
+
+// Room for lists of 64 neighbours on average. A denser graph is walked by its bits.
+__host__ __device__ int max_groups(int nodes) { return nodes * (64 / kGroupSize); }
+
+// What a block keeps in shared memory whatever the size of the graph.
+struct __align__(16) Tallies {
+  float alpha_partials[kMaxThreads / kLanes];
+  float beta_partials[2 * kMaxThreads / kLanes];
+  float nearest_sum;
+  int groups;
+};
+
+// The rest: in shared memory if it fits, otherwise in the workspace.
+struct Scratch {
+  Group* groups;       // [max_groups]
+  LanczosStep* steps;  // [max_steps]
+  int* list_starts;    // [J], in groups
+  int* degrees;        // [J]
+  float* scaled;       // [J], D^-1/2 residual: all that a thread reads of other threads' nodes
+  float* residual;     // [J], beta times the next Lanczos vector
+  float* vector;       // [J], the latest Lanczos vector
+
+  __device__ Scratch(unsigned char* memory, int nodes)
+      : groups(reinterpret_cast<Group*>(memory)),
+        steps(reinterpret_cast<LanczosStep*>(groups + max_groups(nodes))),
+        list_starts(reinterpret_cast<int*>(steps + max_steps(nodes))),
+        degrees(list_starts + nodes),
+        scaled(reinterpret_cast<float*>(degrees + nodes)),
+        residual(scaled + nodes),
+        vector(residual + nodes) {}
+
+  static size_t bytes(int nodes) {
+    const size_t exact = max_groups(nodes) * sizeof(Group) +
+                         max_steps(nodes) * sizeof(LanczosStep) +
+                         nodes * (2 * sizeof(int) + 3 * sizeof(float));
+    return ceil_div(exact, sizeof(Group)) * sizeof(Group);
+  }
+};
+
+// A fixed pseudo-random number in [-1, 1): a regular start would miss a regular graph's modes.
+__device__ float start_value(unsigned node) {
+  unsigned hash = (node + 1) * 0x9e3779b9u;
+  hash = (hash ^ hash >> 16) * 0x85ebca6bu;
+  hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+  return float(int(hash ^ hash >> 16)) * 0x1p-31f;
+}
+
+// The Lanczos recurrence on one graph. A thread owns every blockDim.x-th node.
+class Lanczos {
+ public:
+  __device__ Lanczos(const Graph& graph, const Scratch& scratch, Tallies& tallies)
+      : graph_(graph),
+        scratch_(scratch),
+        tallies_(tallies),
+        first_row_(int64_t(blockIdx.x) * graph.nodes) {
+    count_degrees();
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      if (listed_) list_neighbours(i);
+      scratch_.residual[i] = start_value(i);
+      scratch_.vector[i] = 0;
+    }
+    orthogonalise(0);
+  }
+
+  __device__ LanczosStep step() {
+    const float alpha = multiply();
+    orthogonalise(alpha);
+    return {alpha, beta_, inverse_beta_};
+  }
+
+ private:
+  // Also gives each row its place in the lists. Which place it gets changes no sum.
+  __device__ void count_degrees() {
+    if (threadIdx.x == 0) tallies_.groups = 0;
+    __syncthreads();
+    float volume[1] = {};
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      int degree = 0;
+      for (int index = 0; index < graph_.words; ++index) {
+        degree += __popc(graph_.word(first_row_ + i, index));
+      }
+      scratch_.degrees[i] = degree;
+      scratch_.list_starts[i] = atomicAdd(&tallies_.groups, ceil_div(degree, kGroupSize));
+      volume[0] += degree;
+    }
+    block_sum(volume, tallies_.alpha_partials);
+    volume_ = fmax(volume[0], 1.0f);
+    listed_ = tallies_.groups <= max_groups(graph_.nodes);
+  }
+
+  __device__ void list_neighbours(int i) {
+    auto* list = reinterpret_cast<uint16_t*>(scratch_.groups + scratch_.list_starts[i]);
+    int count = 0;
+    for (int index = 0; index < graph_.words; ++index) {
+      for (unsigned word = graph_.word(first_row_ + i, index); word != 0;) {
+        list[count++] = index * kLanes + pop_lowest(word);
+      }
+    }
+    while (count % kGroupSize != 0) list[count++] = i;
+  }
+
+  // sum_j A_ij (scaled_i - scaled_j). Unlike the plain sum, differences stay accurate on the smooth
+  // vectors that matter here, at any degree.
+  __device__ float differences(int i, int degree) const {
+    const float own = scratch_.scaled[i];
+    float total = 0;
+    if (listed_) {
+      const Group* list = scratch_.groups + scratch_.list_starts[i];
+#pragma unroll 2
+      for (int index = 0; index < ceil_div(degree, kGroupSize); ++index) {
+        const Group group = list[index];
+        float part = 0;
+#pragma unroll
+        for (int n = 0; n < kGroupSize; ++n) part += own - scratch_.scaled[group.nodes[n]];
+        total += part;
+      }
+      return total;
+    }
+    for (int index = 0; index < graph_.words; ++index) {
+      float part = 0;
+      for (unsigned word = graph_.word(first_row_ + i, index); word != 0;) {
+        part += own - scratch_.scaled[index * kLanes + pop_lowest(word)];
+      }
+      total += part;
+    }
+    return total;
+  }
+
+  // Takes the next vector v, sets residual = (L + 2 u u^T) v - beta v_previous, and returns alpha.
+  __device__ float multiply() {
+    float alpha[1] = {};
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      const int degree = scratch_.degrees[i];
+      const float v = scratch_.residual[i] * inverse_beta_;
+      // The row of an isolated node is that of the identity.
+      const float product = degree == 0 ? v
+                                        : (differences(i, degree) + degree * shift_) *
+                                              degree_scale<float>(degree) * inverse_beta_;
+      const float residual = product - beta_ * scratch_.vector[i];
+      scratch_.residual[i] = residual;
+      scratch_.vector[i] = v;
+      alpha[0] += residual * v;
+    }
+    block_sum(alpha, tallies_.alpha_partials);
+    return alpha[0];
+  }
+
+  // Takes alpha v out of the residual, and measures what is left.
+  __device__ void orthogonalise(float alpha) {
+    float sums[2] = {};
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      const float degree = scratch_.degrees[i];
+      const float residual = scratch_.residual[i] - alpha * scratch_.vector[i];
+      const float scaled = residual * degree_scale(degree);
+      scratch_.residual[i] = residual;
+      scratch_.scaled[i] = scaled;
+      sums[0] += residual * residual;
+      sums[1] += degree * scaled;
+    }
+    block_sum(sums, tallies_.beta_partials);
+    beta_ = fmax(sqrt(sums[0]), kBreakdown / 2);
+    inverse_beta_ = 1 / beta_;
+    shift_ = 2 * sums[1] / volume_;
+  }
+
+  const Graph& graph_;
+  const Scratch& scratch_;
+  Tallies& tallies_;
+  const int64_t first_row_;
+  bool listed_;
+  float volume_;  // the sum of the degrees
+  float beta_;
+  float inverse_beta_;
+  float shift_;  // 2 u u^T residual is sqrt(degree) times this
+};
+
+template <bool kAllShared>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    second_eigenvalue(Graph graph, unsigned char* workspace, int64_t stride, float* lambda2) {
+  const Scratch scratch(
+      kAllShared ? shared_memory + sizeof(Tallies) : workspace + blockIdx.x * stride, graph.nodes);
+  auto& tallies = *reinterpret_cast<Tallies*>(shared_memory);
+  Lanczos lanczos(graph, scratch, tallies);
+  const float evidence = kEvidencePerNode * graph.nodes;
+
+  Bracket bracket;
+  int count = 0;
+  for (bool exhausted = false; !exhausted && bracket.width() > kTolerance;) {
+    do {
+      const LanczosStep step = lanczos.step();
+      if (threadIdx.x == 0) scratch.steps[count] = step;
+      exhausted = ++count == max_steps(graph.nodes) || step.beta < kBreakdown;
+    } while (!exhausted && count % kStepsPerCheck != 0);
+    __syncthreads();
+    // One round usually keeps up. Steps taken after convergence would only gather rounding errors.
+    float before;
+    do {
+      before = bracket.width();
+      bracket.narrow(scratch.steps, count, evidence, tallies.nearest_sum);
+    } while (bracket.width() > kTolerance && bracket.width() < before * 8 / blockDim.x);
+  }
+  while (bracket.width() > kResolution) bracket.close_on_ritz_value(scratch.steps, count);
+  if (threadIdx.x == 0) lambda2[blockIdx.x] = fmax(bracket.middle(), 0.0f);
+}
+
+}  // namespace
+
+int64_t connectivity_workspace(int nodes) {
+  const size_t bytes = Scratch::bytes(nodes);
+  return sizeof(Tallies) + bytes <= kMaxSharedBytes ? 0 : bytes;
+}
+
+void algebraic_connectivity(Stream stream, Tensor bits, Tensor degrees, Tensor workspace,
+                            Tensor lambda2) {
+  const Graph graph(bits, degrees);
+  const int64_t stride = workspace.sizes[1];
+  const bool all_shared = stride == 0;
+  const Grid graphs{lambda2.sizes[0], std::min(graph.words * kLanes, kMaxThreads),
+                    sizeof(Tallies) + (all_shared ? Scratch::bytes(graph.nodes) : 0)};
+  launch(all_shared ? second_eigenvalue<true> : second_eigenvalue<false>, graphs, stream, graph,
+         workspace.as<unsigned char>(), stride, lambda2.as<float>());
+}
+
+}  // namespace slotfuse

@@ -1,0 +1,36 @@
+// The feature vectors of a batch's nodes, read in the wide type.
+#pragma once
+
+#include "graph.cuh"
+#include "launch.cuh"
+
+namespace slotfuse {
+
+template <typename T>
+struct Features {
+  T* data;  // [rows, width]
+  int width;
+
+  explicit Features(const Tensor& tensor) : data(tensor.as<T>()), width(tensor.sizes[2]) {}
+
+  __device__ Wide<T> operator()(int64_t row, int feature) const {
+    return Wide<T>(data[row * width + feature]);
+  }
+
+  __device__ void store(int64_t row, int feature, Wide<T> value) const {
+    data[row * width + feature] = T(value);
+  }
+
+  // What torch.nn.functional.normalize divides the row by.
+  __device__ Wide<T> clamped_norm(int64_t row) const {
+    Wide<T> squares = 0;
+#pragma unroll 8
+    for (int feature = 0; feature < width; ++feature) {
+      const Wide<T> value = (*this)(row, feature);
+      squares += value * value;
+    }
+    return fmax(sqrt(squares), Wide<T>(kNormEps));
+  }
+};
+
+}  // namespace slotfuse

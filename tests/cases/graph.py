@@ -1,0 +1,210 @@
+import torch
+
+import slotfuse
+from cases import Case, randn
+from slotfuse import Graph
+
+
+def nearest(features, k):
+    """int64 [B, J, k] by sorting each node's cosines."""
+    indices = torch.empty(*features.shape[:2], k, dtype=torch.int64)
+    for b, nodes in enumerate(features):
+        unit = nodes / nodes.norm(dim=-1, keepdim=True).clamp_min(1e-8)
+        for i in range(len(nodes)):
+            cosines = (unit[i] * unit).sum(-1).nan_to_num(-2).tolist()
+            others = [j for j in range(len(nodes)) if j != i]
+            indices[b, i] = torch.tensor(sorted(others, key=lambda j: -cosines[j])[:k])
+    return indices
+
+
+def undirected(edges):
+    return (edges | edges.mT) & ~torch.eye(edges.shape[-1], dtype=torch.bool, device=edges.device)
+
+
+def joined(indices):
+    B, J, _ = indices.shape
+    return undirected(torch.zeros(B, J, J, dtype=torch.bool).scatter(-1, indices.cpu(), True))
+
+
+def laplacian(adjacency):
+    scale = torch.diag_embed((adjacency.sum(-1) + 1e-8) ** -0.5)
+    return torch.eye(adjacency.shape[-1], dtype=torch.float64) - scale @ adjacency @ scale
+
+
+def second_eigenvalue(edges):
+    return torch.linalg.eigvalsh(laplacian(undirected(edges).cpu().double()))[:, 1]
+
+
+def mean_over_edges(value):
+    def definition(edges, x):
+        means = x.sum((1, 2)) * 0
+        for b, adjacency in enumerate(undirected(edges)):
+            i, j = adjacency.nonzero(as_tuple=True)
+            means[b] += value(x[b, i], x[b, j]).sum() / max(len(i), 1)
+        return means
+
+    return definition
+
+
+def distance(a, b):
+    squared = (a - b).square().sum(-1)
+    return squared[squared != 0].sqrt()
+
+
+def cosine(a, b):
+    return (a * b).sum(-1) / a.norm(dim=-1).clamp_min(1e-8) / b.norm(dim=-1).clamp_min(1e-8)
+
+
+def on_graph(op):
+    def call(edges, **others):
+        return op(Graph.from_dense(edges), **others)
+
+    return call
+
+
+def dense_forms(graph):
+    return graph.adjacency(), graph.laplacian(), graph.degrees.long()
+
+
+def dense_definitions(edges):
+    adjacency = undirected(edges)
+    return adjacency.double(), laplacian(adjacency.double()), adjacency.sum(-1)
+
+
+def make_features(B=2, J=37, F=5, k=4):
+    """Features whose ranking is the same in float32 as in float64, however they are rounded."""
+    features = randn(B, J, F)
+    while (unsure := near_ties(features, k)).any():
+        features[unsure] = randn(int(unsure.sum()), F)
+    return {"features": features, "k": k}
+
+
+def near_ties(features, k):
+    unsure = torch.zeros(features.shape[:2], dtype=torch.bool)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        unit = torch.nn.functional.normalize(features.to(dtype).double(), dim=-1)
+        best = (unit @ unit.mT).topk(min(k + 2, features.shape[1])).values
+        unsure |= (best.diff() > -3e-7).any(-1)
+    return unsure
+
+
+def make_edges(B=2, J=37, degree=6):
+    return {"edges": torch.rand(B, J, J) < degree / (2 * J)}
+
+
+def make_field(B=2, J=37, F=5, degree=6):
+    # The offset keeps the mean cosine, on whose scale its error is judged, away from zero.
+    return make_edges(B, J, degree) | {"x": randn(B, J, F) + 1}
+
+
+def make_weights(B=2, J=37):
+    return {"adjacency": randn(B, J, J).relu() + 0.05}
+
+
+def graph_case(name, op, definition, make, *inputs, **settings):
+    return Case(
+        name=name,
+        op=op,
+        definition=definition,
+        make=make,
+        activations=tuple(name for name in inputs if name != "edges"),
+        batched=inputs,
+        toolkit="cuda",
+        **settings,
+    )
+
+
+NEIGHBOURS = {
+    "constants": ("features",),
+    "tiny": {"J": 6, "F": 3, "k": 2},
+    "awkward": (
+        {"J": 2, "k": 1},
+        {"J": 33, "F": 72, "k": 32},
+        {"B": 1, "J": 65, "F": 100, "k": 33},
+        {"B": 1, "J": 257, "F": 24, "k": 16},
+    ),
+    "tiles": ({"J": 256, "F": 16, "k": 16}, {"J": 520, "F": 256, "k": 128}),
+}
+FIELD = {
+    "tiny": {"J": 6, "F": 3, "degree": 4},
+    "awkward": ({"J": 1}, {"J": 2, "degree": 4}, {"J": 9, "F": 129}, {"J": 65, "F": 24}, {"F": 0}),
+    "tiles": ({"J": 256, "F": 16, "degree": 24}, {"J": 1100, "F": 256}),
+}
+
+KNN = graph_case("knn", slotfuse.knn, nearest, make_features, "features", **NEIGHBOURS)
+KNN_GRAPH = graph_case(
+    "knn_graph",
+    lambda features, k: dense_forms(slotfuse.knn_graph(features, k)),
+    lambda features, k: dense_definitions(joined(nearest(features, k))),
+    make_features,
+    "features",
+    **NEIGHBOURS,
+)
+FROM_DENSE = graph_case(
+    "graph_from_dense",
+    on_graph(dense_forms),
+    dense_definitions,
+    make_edges,
+    "edges",
+    tiny={"J": 6},
+    awkward=({"J": 1}, {"J": 32, "degree": 64}, {"J": 65}),
+    tiles=({"J": 256, "degree": 24},),
+)
+NORMALIZED_LAPLACIAN = graph_case(
+    "normalized_laplacian",
+    slotfuse.normalized_laplacian,
+    laplacian,
+    make_weights,
+    "adjacency",
+    tiny={"J": 3},
+    awkward=({"J": 2}, {"J": 32}, {"J": 65}),
+    tiles=({"J": 256}, {"J": 1100}),
+)
+LAPLACIAN_APPLY = graph_case(
+    "laplacian_apply",
+    on_graph(slotfuse.laplacian_apply),
+    lambda edges, x: laplacian(undirected(edges).double()) @ x,
+    make_field,
+    "edges",
+    "x",
+    **FIELD,
+)
+TOTAL_VARIATION = graph_case(
+    "total_variation",
+    on_graph(slotfuse.total_variation),
+    mean_over_edges(distance),
+    make_field,
+    "edges",
+    "x",
+    **FIELD,
+)
+SYNCHRONY = graph_case(
+    "synchrony",
+    on_graph(slotfuse.synchrony),
+    mean_over_edges(cosine),
+    make_field,
+    "edges",
+    "x",
+    **FIELD,
+)
+CONNECTIVITY = graph_case(
+    "algebraic_connectivity",
+    on_graph(slotfuse.algebraic_connectivity),
+    second_eigenvalue,
+    make_edges,
+    "edges",
+    tiny={"J": 6},
+    awkward=({"J": 2}, {"J": 3}, {"J": 65}),
+    tiles=({"J": 256, "degree": 24}, {"J": 256, "degree": 200}, {"J": 500}, {"J": 1100}),
+    scales=lambda inputs, expected: {"output 0": torch.full_like(expected["output 0"], 0.1)},
+)
+CASES = [
+    KNN,
+    KNN_GRAPH,
+    FROM_DENSE,
+    NORMALIZED_LAPLACIAN,
+    LAPLACIAN_APPLY,
+    TOTAL_VARIATION,
+    SYNCHRONY,
+    CONNECTIVITY,
+]

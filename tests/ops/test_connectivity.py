@@ -1,0 +1,137 @@
+import math
+
+import pytest
+import torch
+from cases.graph import second_eigenvalue
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slotfuse import Graph, algebraic_connectivity, knn_graph, use_backend
+from slotfuse.reference.connectivity import by_squaring
+
+
+@pytest.fixture(params=["kernel", "reference", "squaring"])
+def solve(request, device):
+    """Squaring is the reference off the CPU."""
+
+    def connectivity(edges):
+        graph = Graph.from_dense(edges.to(device))
+        if request.param == "squaring":
+            return by_squaring(graph.bits, graph.degrees).cpu()
+        with use_backend(request.param):
+            return algebraic_connectivity(graph).cpu()
+
+    return connectivity
+
+
+def complete(J):
+    return torch.ones(J, J, dtype=torch.bool)
+
+
+def isolated(J):
+    return ~complete(J)
+
+
+def path(J):
+    return torch.ones(J - 1, dtype=torch.bool).diag(1)
+
+
+def ring(J):
+    return torch.eye(J, dtype=torch.bool).roll(1, 0)
+
+
+def star(J):
+    return (torch.arange(J) == J // 2).expand(J, J)
+
+
+def apart(*parts):
+    return torch.block_diag(*parts)
+
+
+def assert_accurate(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-5)
+
+
+KNOWN = {
+    "two cliques": (apart(complete(20), complete(13)), 0),
+    "many pairs": (apart(*[complete(2)] * 20), 0),
+    "two paths and a node": (apart(path(40), isolated(1), path(50)), 0),
+    "complete": (complete(40), 40 / 39),
+    "complete, too dense for lists": (complete(150), 150 / 149),
+    "ring": (ring(64), 1 - math.cos(2 * math.pi / 64)),
+    "path": (path(256), 1 - math.cos(math.pi / 255)),
+    "star": (star(100), 1),
+    "one edge": (complete(2), 2),
+    "two nodes without an edge": (isolated(2), 1),
+    "no edges": (isolated(40), 1),
+    "a clique and a node": (apart(complete(9), isolated(1)), 1),
+    "a ring and nodes": (apart(isolated(3), ring(12)), 1 - math.cos(2 * math.pi / 12)),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_known_spectra(name, solve):
+    edges, expected = KNOWN[name]
+    assert_accurate(solve(edges[None]), torch.tensor([expected], dtype=torch.float64))
+
+
+@pytest.mark.parametrize(("B", "J", "F", "k"), [(3, 256, 16, 16), (2, 200, 3, 4), (1, 600, 8, 8)])
+def test_neighbour_graphs(B, J, F, k, solve):
+    edges = knn_graph(torch.randn(B, J, F), k).adjacency(torch.bool)
+    assert_accurate(solve(edges), second_eigenvalue(edges))
+
+
+def test_dense_cliques_on_a_thin_bridge(solve):
+    edges = apart(complete(120), complete(100))
+    edges[0, -1] = True
+    assert_accurate(solve(edges[None]), second_eigenvalue(edges[None]))
+
+
+def test_a_nearly_double_eigenvalue_in_any_order_of_the_nodes(solve):
+    edges = ring(90) | ring(90).roll(1, 0)
+    edges[0, 3] = True
+    batch = torch.stack([edges[order][:, order] for order in torch.rand(12, 90).argsort()])
+    assert_accurate(solve(batch), second_eigenvalue(batch))
+
+
+def random_graphs(B, J, kinds, seed):
+    """Nodes of one kind have the same neighbours, so few kinds make Lanczos break down early."""
+    generator = torch.Generator().manual_seed(seed)
+    density = torch.rand(B, 1, 1, generator=generator) ** 2
+    joins = torch.rand(B, kinds, kinds, generator=generator) < density
+    kind = torch.randint(kinds, (B, J), generator=generator)
+    return joins[torch.arange(B)[:, None, None], kind[:, :, None], kind[:, None]]
+
+
+@given(J=st.integers(2, 70), kinds=st.sampled_from([2, 5, 200]), seed=st.integers(0, 999))
+def test_random_graphs(J, kinds, seed, solve):
+    edges = random_graphs(8, J, kinds, seed)
+    assert_accurate(solve(edges), second_eigenvalue(edges))
+
+
+def test_one_node_has_no_second_eigenvalue():
+    with pytest.raises(ValueError, match="J must be at least 2, got 1"):
+        algebraic_connectivity(Graph.from_dense(isolated(1)[None]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("J", "kinds"), [(10, 200), (17, 200), (24, 200), (64, 5)])
+def test_start_vectors_that_nearly_miss_the_eigenvector(J, kinds, solve):
+    edges = random_graphs(5000, J, kinds, seed=0)
+    assert_accurate(solve(edges), second_eigenvalue(edges))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "J", "expected"),
+    [
+        (path, 2048, 1 - math.cos(math.pi / 2047)),
+        (ring, 8192, 1 - math.cos(2 * math.pi / 8192)),
+        (star, 8192, 1),
+        (complete, 8192, 8192 / 8191),
+    ],
+)
+def test_the_kernel_on_large_graphs(make, J, expected, device):
+    graph = Graph.from_dense(make(J)[None].to(device))
+    with use_backend("kernel"):
+        assert algebraic_connectivity(graph).item() == pytest.approx(expected, abs=1e-5)

@@ -1,0 +1,149 @@
+"""Building the CUDA extension, doing without it, and the shim that runs it on the CPU."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import host_cuda
+import pytest
+import setuptools
+import torch
+
+import slotfuse
+
+ROOT = Path(__file__).parents[1]
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def assert_compiles_without_spills(architecture, folder):
+    command = ["nvcc", "-std=c++17", f"-arch=sm_{architecture}", "-Werror=all-warnings"]
+    for source in ROOT.glob("csrc/*.cu"):
+        done = subprocess.run(
+            [*command, "-Xptxas=-v", "-cubin", source], cwd=folder, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", done.stderr)) == {"0"}, source
+
+
+@needs_nvcc
+def test_nvcc_compiles_every_kernel_for_hopper_without_spills(tmp_path):
+    assert_compiles_without_spills(90, tmp_path)
+
+
+@needs_nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 86, 89, 120])
+def test_nvcc_compiles_every_kernel_for_other_cards_without_spills(architecture, tmp_path):
+    assert_compiles_without_spills(architecture, tmp_path)
+
+
+@pytest.fixture
+def configure(monkeypatch, tmp_path):
+    """Runs setup.py beside an nvcc that only answers questions, and returns the GPU targets."""
+
+    def run(release=13, **environment):
+        nvcc = tmp_path / "bin" / "nvcc"
+        nvcc.parent.mkdir()
+        answers = f"--version) echo release {release}.0;; *) echo sm_75 sm_80 sm_86 sm_90 sm_120;;"
+        nvcc.write_text(f"#!/bin/sh\ncase $1 in {answers} esac\n")
+        nvcc.chmod(0o755)
+        monkeypatch.setattr(shutil, "which", lambda name: name if name == str(nvcc) else None)
+        monkeypatch.setattr(os, "environ", {"CUDA_HOME": str(tmp_path)} | environment)
+        monkeypatch.setattr(setuptools, "setup", (settings := {}).update)
+        monkeypatch.chdir(ROOT)
+        codes = runpy.run_path("setup.py")["CODES"]
+        assert len(settings["ext_modules"]) == bool(codes)
+        return " ".join(codes)
+
+    return run
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the extension is built on Linux only")
+@pytest.mark.parametrize(
+    ("situation", "targets"),
+    [
+        ({}, "sm_80 sm_90 sm_120 compute_80"),
+        ({"TORCH_CUDA_ARCH_LIST": "7.5;8.6;9.0a+PTX"}, "compute_90 sm_86 sm_90"),
+        ({"TORCH_CUDA_ARCH_LIST": "Turing Ampere"}, "compute_86 sm_80 sm_86"),
+        ({"TORCH_CUDA_ARCH_LIST": "7.0 7.5"}, ""),
+        ({"SLOTFUSE_BUILD_CUDA": "0"}, ""),
+        ({"CUDA_HOME": ""}, ""),
+        ({"release": 11}, ""),
+    ],
+)
+def test_what_setup_builds(situation, targets, configure):
+    assert configure(**situation) == targets
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_the_sdist_builds_an_extension_that_needs_neither_torch_nor_libcudart(tmp_path):
+    def build(kind, source):
+        command = [sys.executable, "-m", "build", "--no-isolation", kind, "-o", tmp_path, source]
+        subprocess.run(command, check=True, env=os.environ | {"TORCH_CUDA_ARCH_LIST": "9.0+PTX"})
+
+    build("--sdist", ROOT)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:
+        sdist.extractall(tmp_path / "a $path", filter="data")
+    build("--wheel", *(tmp_path / "a $path").iterdir())
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        name = f"slotfuse/_cuda{sysconfig.get_config_var('EXT_SUFFIX')}"
+        library = Path(wheel.extract(name, tmp_path))
+    assert not re.search("torch|cuda", subprocess.check_output(["ldd", library], text=True))
+    script = "import _cuda; assert _cuda.connectivity_workspace(4096) > 0"
+    subprocess.run([sys.executable, "-c", script], cwd=library.parent, check=True)
+
+
+@pytest.fixture
+def extension(monkeypatch, tmp_path):
+    """slotfuse.extension as it starts up, on a good GPU, looking for its library in `tmp_path`."""
+    spec = importlib.util.find_spec("slotfuse.extension")
+    fresh = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(fresh)
+    fresh.gpu_obstacle = lambda device: None
+    fresh._call_on = lambda device, function: function()
+    monkeypatch.setattr(slotfuse, "__path__", [str(tmp_path)])
+    monkeypatch.delitem(sys.modules, "slotfuse._cuda", raising=False)
+    return fresh
+
+
+def test_a_missing_extension_is_a_reason(extension):
+    assert "was not built" in extension.cuda_toolkit(torch.device("cuda", 0))
+
+
+def test_a_broken_extension_is_a_reason(extension, tmp_path):
+    (tmp_path / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}").write_text("not a library")
+    assert "cannot be loaded" in extension.cuda_toolkit(torch.device("cuda", 0))
+
+
+def test_an_extension_that_the_driver_refuses_is_a_reason(extension):
+    def probe():
+        raise RuntimeError("CUDA error: no kernel image")
+
+    extension._load = lambda: SimpleNamespace(probe=probe)
+    reason = extension.cuda_toolkit(torch.device("cuda", 0))
+    assert "cannot run on cuda:0 (CUDA error: no kernel image)" in reason
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    list(enumerate(["right", "wrong", "wrong", "refused", "refused", "refused"])),
+    ids=["none", "no barrier", "unwritten", "divergent barrier", "divergent shuffle", "overrun"],
+)
+def test_the_shim_exposes_faults(fault, outcome):
+    run = ctypes.CDLL(host_cuda.build([host_cuda.HERE / "faults.cu"])).run_reverse
+    run.restype = ctypes.c_bool
+    out = torch.zeros(64)
+    launched = run(fault, ctypes.c_void_p(out.data_ptr()))
+    right = out.tolist() == list(reversed(range(64)))
+    assert ("refused" if not launched else "right" if right else "wrong") == outcome
