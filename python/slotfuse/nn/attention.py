@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from slotfuse.backend import gpu_obstacle
 from slotfuse.ops.arguments import Arguments
@@ -96,6 +95,8 @@ def attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> T
     """Causal attention within each document, in memory linear in T."""
     length, heads = q.shape[1:3]
     if _flash_applies(q):
+        from torch.nn.attention.varlen import varlen_attn  # slow, and it imports Triton
+
         k, v = _repeat_heads(k, heads), _repeat_heads(v, heads)
         offsets, longest = documents.cu_seqlens.int().contiguous(), documents.longest
         out = varlen_attn(q[0], k[0], v[0], offsets, offsets, longest, longest, window_size=(-1, 0))
