@@ -1,0 +1,41 @@
+"""What `patch` did."""
+
+import re
+from dataclasses import dataclass, field
+
+
+@dataclass(repr=False)
+class PatchReport:
+    """Modules go by their names in ``model.named_modules()``. Print it for a summary."""
+
+    changed: dict[str, str] = field(default_factory=dict)  # to the class whose methods it now has
+    left_alone: dict[str, str] = field(default_factory=dict)  # to the reason
+    called: dict[str, str] = field(default_factory=dict)  # instead of being fused, to the reason
+    repairs: list[str] = field(default_factory=list)  # defects of the original that are now gone
+
+    def __repr__(self) -> str:
+        sections = {
+            "Changed": _rows(self.changed),
+            "Left alone": _rows(self.left_alone),
+            "Still called as modules, which is slower": _rows(self.called),
+            "Repaired": self.repairs,
+        }
+        lines = [f"slotfuse.patch changed {len(self.changed)} modules."]
+        if not any(sections.values()):
+            lines.append("It found no part of CDM, Conveyer or the N-Transformer, and no RMSNorm.")
+        for title, rows in sections.items():
+            if rows:
+                lines += [f"{title}:", *(f"  {row}" for row in rows)]
+        return "\n".join(lines)
+
+
+def _rows(entries: dict[str, str]) -> list[str]:
+    """One row for modules that have the same entry and whose names differ only in an index."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, entry in entries.items():
+        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+        groups.setdefault((pattern, entry), []).append(name)
+    return [
+        f"{pattern} ({len(names)}): {entry}" if names[1:] else f"{names[0] or '(model)'}: {entry}"
+        for (pattern, entry), names in groups.items()
+    ]
