@@ -233,11 +233,12 @@ def test_checkpointed_blocks(device, mode):
     assert_all_close(*results, 1e-5)
 
 
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("packed", [False, True])
-def test_compiles_whole_with_dynamic_shapes(device, packed):
+def test_compiles_whole_with_dynamic_shapes(device, packed, compiler):
     torch.compiler.reset()
     model = small_model(n_layers=1, max_len=64).to(device)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
     for call, (batch, length) in enumerate([(3, 7), (4, 11)]):
         shape, options = (batch, length), {}
         if packed:
@@ -247,6 +248,19 @@ def test_compiles_whole_with_dynamic_shapes(device, packed):
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             loss = compiled(tokens, targets=targets, **options)
         assert_same_loss(model, loss, model, model(tokens, targets=targets, **options))
+
+
+@pytest.mark.slow
+def test_compiles_with_inductor_under_autocast(device):
+    torch.compiler.reset()
+    model, (tokens, targets) = (
+        small_model(n_layers=1).to(device),
+        random_tokens(2, 4, 12, device=device),
+    )
+    with torch.autocast(device.type, torch.bfloat16):
+        loss = torch.compile(model, fullgraph=True)(tokens, targets=targets)
+    expected = model(tokens, targets=targets)
+    assert_same_loss(model, loss, model, expected, 8 * torch.finfo(torch.bfloat16).eps)
 
 
 def test_reruns_are_bit_identical(device):

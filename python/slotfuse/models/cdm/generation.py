@@ -1,6 +1,6 @@
 """CDM's steps for the generation loop."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Decoder:
         self, model: "CDMLanguageModelV2", generation: Generation, *, record_gates: bool = False
     ) -> None:
         self.model, self.generation = model, generation
+        self.blocks: list[Any] = list(model.blocks)
         self.head = fuse(model.head)
         self.longest = max(generation.starts, default=0)  # the most tokens that a row has so far
         self.hooked = any(has_hooks(module) for module in model.modules())
@@ -47,14 +48,14 @@ class Decoder:
             return
         capture, max_len = can_capture(model), model.cfg.max_len
         steps = min(generation.steps_left, max_len - self.longest + 1)
-        if steps > 0 and not self.hooked and all(takes_cache(block) for block in model.blocks):
+        if steps > 0 and not self.hooked and all(takes_cache(block) for block in self.blocks):
             self._run_cached(steps, capture)
             self.longest += steps
         generation.run(self._window_step, capture=capture and self.longest >= max_len)
 
     def _run_cached(self, steps: int, capture: bool) -> None:
         model, generation = self.model, self.generation
-        passes = [SlotFreePass(block) for block in model.blocks]
+        passes = [SlotFreePass(block) for block in self.blocks]
         caches = [LayerCache(capacity=self.longest + steps - 1) for _ in passes]
         places = torch.arange(caches[0].tokens.capacity, device=generation.tokens.device)
 
