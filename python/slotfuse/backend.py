@@ -56,9 +56,17 @@ def use_backend(name: Backend) -> Iterator[None]:
 
 def _switch(name: str) -> None:
     global _backend
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() == _NO_BACKWARD:
+    if not torch.compiler.is_compiling() and not _inside_checkpoint():
         _switches.append((torch.autograd._get_sequence_nr(), _backend))
     _backend = name
+
+
+def _inside_checkpoint() -> bool:
+    """Whether this code belongs to a checkpoint, which makes its switches again by itself."""
+    if torch._C._current_graph_task_id() != _NO_BACKWARD:
+        return True
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def current_backend() -> str:

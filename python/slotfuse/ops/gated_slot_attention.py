@@ -10,7 +10,13 @@ from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.context_parallel import exchange_states
 from slotfuse.ops.kernel_op import holds_data, kernel_op
-from slotfuse.ops.sequences import boundary_count, check_sequences, per_sequence, sequence_count
+from slotfuse.ops.sequences import (
+    boundary_count,
+    check_sequences,
+    check_state_pair,
+    per_sequence,
+    sequence_count,
+)
 from slotfuse.ops.slot_attention import MAX_HEADS_PER_GROUP, check_heads, slot_limit
 from slotfuse.precision import operand_dtype, wide_dtype
 from slotfuse.reference import gated_slot_attention as reference
@@ -90,13 +96,10 @@ def gated_slot_attention(
 def _checked_state(check: Arguments, state: tuple[Tensor, Tensor] | None) -> list[Tensor] | None:
     if state is None:
         return None
-    if not isinstance(state, (tuple, list)) or len(state) != 2:
-        raise TypeError(
-            f"{check.op}: initial_state must be a pair (keys, values), got {type(state).__name__}"
-        )
+    keys, values = check_state_pair(check, state)
     return [
-        per_sequence(check, "initial_state[0]", state[0], "M G Dk"),
-        per_sequence(check, "initial_state[1]", state[1], "M G Dv"),
+        per_sequence(check, "initial_state[0]", keys, "M G Dk"),
+        per_sequence(check, "initial_state[1]", values, "M G Dv"),
     ]
 
 

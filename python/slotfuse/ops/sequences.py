@@ -33,6 +33,14 @@ def check_sequences(
             )
 
 
+def check_state_pair(check: Arguments, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if not isinstance(state, (tuple, list)) or len(state) != 2:
+        raise TypeError(
+            f"{check.op}: initial_state must be a pair (keys, values), got {type(state).__name__}"
+        )
+    return state[0], state[1]
+
+
 def per_sequence(check: Arguments, name: str, state: Tensor, layout: str) -> Tensor:
     """Check a state that is `layout` or one of those per sequence, and return the latter."""
     check.tensor(name, state, layout, f"N {layout}")

@@ -23,7 +23,7 @@ class Chunks:
         count = torch.sym_max((self.length + CHUNK - 1) // CHUNK, 1)
         padding = count * CHUNK - self.length
         if torch.compiler.is_compiling() or padding:
-            tokens = F.pad(tokens, (0, 0) * (tokens.ndim - 2) + (0, padding))
+            tokens = _padded(tokens, padding)
         return tokens.unflatten(1, (count, CHUNK))
 
     def join(self, chunks: Tensor) -> Tensor:
@@ -79,10 +79,10 @@ class PackedChunks(Chunks):
         self.place = (token + shift[owner(offsets, token)]).where(inside, count * CHUNK)
 
     def split(self, tokens: Tensor) -> Tensor:
-        return _with_zero_row(tokens)[:, self.token]
+        return _padded(tokens, 1)[:, self.token]
 
     def join(self, chunks: Tensor) -> Tensor:
-        return _with_zero_row(chunks.flatten(1, 2))[:, self.place]
+        return _padded(chunks.flatten(1, 2), 1)[:, self.place]
 
     def carry(self, initial: Tensor, decay: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         starts = self.starts.view(1, -1, *[1] * (own.ndim - 2))
@@ -105,8 +105,9 @@ def running_product(factors: Tensor, dim: int, size: int) -> Tensor:
     return factors
 
 
-def _with_zero_row(tokens: Tensor) -> Tensor:
-    return F.pad(tokens, (0, 0) * (tokens.ndim - 2) + (0, 1))
+def _padded(tokens: Tensor, rows: int) -> Tensor:
+    # In three dimensions: given four, a traced `pad` and the real one disagree on channels-last.
+    return F.pad(tokens.flatten(2), (0, 0, 0, rows)).unflatten(2, tokens.shape[2:])
 
 
 def _recurrence(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
