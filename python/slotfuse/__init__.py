@@ -1,31 +1,45 @@
-"""Fused GPU training kernels for PyTorch."""
+"""Fused GPU training kernels for PyTorch, and three research models rebuilt on them."""
 
-from importlib import import_module
-from typing import Any
+from slotfuse import fla, models, nn
+from slotfuse.backend import use_backend
+from slotfuse.graph import Graph
+from slotfuse.ops.belt import belt_shift
+from slotfuse.ops.connectivity import algebraic_connectivity
+from slotfuse.ops.edge_metrics import synchrony, total_variation
+from slotfuse.ops.gated_slot_attention import gated_slot_attention
+from slotfuse.ops.gates import slot_gates
+from slotfuse.ops.knn import knn, knn_graph
+from slotfuse.ops.laplacian import laplacian_apply, normalized_laplacian
+from slotfuse.ops.norm import add_rms_norm, rms_norm
+from slotfuse.ops.rope import rms_norm_rope, rope
+from slotfuse.ops.scan import gated_scan
+from slotfuse.ops.slot_attention import slot_attention
+from slotfuse.patching import patch, unpatch
 
 __version__ = "0.1.0"
 
-_EXPORTS = {
-    "backend": "use_backend",
-    "ops.gates": "slot_gates",
-    "ops.scan": "gated_scan",
-    "ops.slot_attention": "slot_attention",
-    "ops.gated_slot_attention": "gated_slot_attention",
-    "ops.norm": "rms_norm add_rms_norm",
-    "ops.rope": "rope rms_norm_rope",
-    "ops.belt": "belt_shift",
-    "graph": "Graph",
-    "ops.knn": "knn knn_graph",
-    "ops.laplacian": "normalized_laplacian laplacian_apply",
-    "ops.edge_metrics": "total_variation synchrony",
-    "ops.connectivity": "algebraic_connectivity",
-    "patching": "patch unpatch",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _EXPORTS.items():
-        if name in names.split():
-            globals()[name] = getattr(import_module(f"slotfuse.{module}"), name)
-            return globals()[name]
-    raise AttributeError(name)
+__all__ = [
+    "Graph",
+    "add_rms_norm",
+    "algebraic_connectivity",
+    "belt_shift",
+    "fla",
+    "gated_scan",
+    "gated_slot_attention",
+    "knn",
+    "knn_graph",
+    "laplacian_apply",
+    "models",
+    "nn",
+    "normalized_laplacian",
+    "patch",
+    "rms_norm",
+    "rms_norm_rope",
+    "rope",
+    "slot_attention",
+    "slot_gates",
+    "synchrony",
+    "total_variation",
+    "unpatch",
+    "use_backend",
+]

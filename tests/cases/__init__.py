@@ -35,7 +35,7 @@ class Case:
     # Sizes that between them reach each tile setting, a model's usual first and the largest last.
     # They are compiled ahead of time, and run on a GPU.
     tiles: tuple[dict, ...] = ()
-    # (inputs, expected results) -> {result's name: the scale on which it is judged}, if not its own.
+    # (inputs, expected results) -> {result: the scale on which it is judged}, if not its own.
     scales: Callable = lambda inputs, expected: {}
     # "triton" or "cuda"
     toolkit: str = "triton"

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import torch
 
@@ -13,7 +14,7 @@ def each_sequence(run, tokens, states, cu_seqlens):
     offsets = cu_seqlens.tolist()
     parts = [
         run([x[:, start:end] for x in tokens], [s[n : n + 1] for s in states])
-        for n, (start, end) in enumerate(zip(offsets, offsets[1:], strict=False))
+        for n, (start, end) in enumerate(pairwise(offsets))
     ]
     outputs, *finals = zip(*parts, strict=True)
     return torch.cat(outputs, 1), *map(torch.cat, finals)

@@ -51,7 +51,7 @@ def gated_slot_attention(
         v: ``[B, T, G, Dv]``.
         write: ``[B, T, M]``, or ``[B, T, G, M]`` for one set of gates per key/value head.
         log_keep: like `write`, and at most 0.
-        read_before_write: whether token t reads the slots before its own write (CDM) or after (FLA).
+        read_before_write: whether token t reads before its own write (CDM) or after it (FLA).
         initial_state: ``(keys [N, M, G, Dk], values [N, M, G, Dv])``, with or without N; zeros by
             default. N is B unless packed.
         scale: ``Dk ** -0.5`` by default.
@@ -209,7 +209,7 @@ def _backward(
     scale: float,
     read_before_write: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns dq, dk, dv, [d_write, d_log_keep] for each head, and the initial state's gradients."""
+    """Returns dq, dk, dv, [d_write, d_log_keep] for each head, and those of the initial state."""
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     d_gates = decays.new_empty(2, *k.shape[:3], write.shape[-1])
     d_initial = _new_state(k, v, sequence_count(q, cu_seqlens), write.shape[-1], decays.dtype)

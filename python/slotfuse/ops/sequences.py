@@ -52,7 +52,7 @@ def sequence_count(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
 
 
 def boundary_count(tokens: Tensor, cu_seqlens: Tensor | None, chunk: int) -> int:
-    """Room for the state before each chunk of `tokens` and after each sequence, from shapes alone."""
+    """Room for the state before each chunk and after each sequence, from shapes alone."""
     if cu_seqlens is None:
         return tokens.shape[0] * ((tokens.shape[1] + chunk - 1) // chunk + 1)
     return tokens.shape[1] // chunk + 2 * sequence_count(tokens, cu_seqlens)
