@@ -39,7 +39,8 @@ def kernel_op(
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
         registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=())
         registered.register_fake(launch)
-        tracked: Callable[..., R] = launch
+        untracked: Callable[..., R] = launch
+        tracked = untracked
         if save is not None and backward is not None:
             tracked = _attach_autograd(name, launch, registered, save, backward)
 
@@ -53,7 +54,7 @@ def kernel_op(
                     if type(arg) not in (Tensor, Parameter):
                         return registered(*args)
                     needs_grad |= arg.requires_grad
-            return (tracked if needs_grad and torch.is_grad_enabled() else launch)(*args)
+            return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)
 
         return call  # type: ignore[return-value]
 
