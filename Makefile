@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Extra requirements for the environment, such as PINS="torch==2.11.0".
+# More requirements for the environment, such as PINS="torch==2.11.0".
 PINS ?=
+SELECTION ?= full
+OLDEST := torch==2.11.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-full lint bench
 
@@ -11,15 +14,24 @@ demo: $(READY)
 	$(BIN)/slotfuse train cdm
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST)
+	$(BIN)/pytest bench --selection tiny
+
+test-full: test
+	$(PYTEST) -m slow
+	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"
+	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@# mypy needs triton_kernels/ where it is installed: inside the package.
 	rm -rf build/typed && mkdir -p build/typed
-	cp -R python/slotfuse build/typed/ && cp -R triton_kernels build/typed/slotfuse/
+	cp -Rp python/slotfuse build/typed/ && cp -Rp triton_kernels build/typed/slotfuse/
 	$(BIN)/mypy build/typed/slotfuse
+
+bench: $(READY)
+	$(BIN)/pytest bench --selection $(SELECTION)
 
 $(READY): pyproject.toml setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
