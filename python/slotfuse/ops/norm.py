@@ -97,8 +97,7 @@ def _torch_is_faster(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -
         not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
         and x.numel() <= _LAUNCH_BOUND_ELEMENTS
-        and out_dtype == x.dtype
-        and (weight is None or weight.dtype == x.dtype)
+        and reference.has_one_dtype(x, weight, out_dtype)
         and current_backend() == "auto"
     )
 

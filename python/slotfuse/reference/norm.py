@@ -7,12 +7,18 @@ from slotfuse.precision import wide_dtype, without_autocast
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Tensor:
-    # PyTorch's op widens its sums by itself, but wants one dtype throughout.
-    if out_dtype != x.dtype or (weight is not None and weight.dtype != x.dtype):
-        wide = wide_dtype(x, weight)
-        x, weight = x.to(wide), None if weight is None else weight.to(wide)
-    with without_autocast(x):
-        return torch.rms_norm(x, x.shape[-1:], weight, eps).to(out_dtype)
+    if x.is_cuda and has_one_dtype(x, weight, out_dtype):
+        with without_autocast(x):
+            return torch.rms_norm(x, x.shape[-1:], weight, eps)
+    x = x.to(wide_dtype(x, weight))
+    # A product and a sum: the gradients of pow and mean take more passes over x.
+    y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
+    return (y if weight is None else y * weight).to(out_dtype)
+
+
+def has_one_dtype(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> bool:
+    """What PyTorch's fused kernel asks of a call."""
+    return out_dtype == x.dtype and (weight is None or weight.dtype == x.dtype)
 
 
 def add_rms_norm(
