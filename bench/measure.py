@@ -35,8 +35,10 @@ def timed(call):
 
 
 def measure(benchmark, trial, seconds):
-    """The figures for a trial that has run before, from about `seconds` of repeats."""
+    """The figures for a trial, from about `seconds` of repeats."""
     once, _ = timed(trial.run)
+    if once < seconds:  # a short call's first run says little about the rest
+        once, _ = timed(trial.run)
     calls = _between(1, seconds / 10 / once, 200)
     rounds = _between(3, seconds / (calls * once), 10)
     benchmark.pedantic(trial.run, iterations=calls, rounds=rounds)

@@ -202,7 +202,7 @@ def cpu_ops():
     heads, graphs = "B=4 T=256 H=8 G=4 D=48", "B=8 J=256 F=16 k=16"
     return [
         *both_passes(GSA, f"{heads} M=16", headline=True),
-        *both_passes(SCAN, "B=4 T=256 M=16 D=96"),
+        *both_passes(SCAN, "B=4 T=256 M=16 D=48"),
         *both_passes("slot_attention", f"{heads} M=16"),
         *both_passes("slot_gates", "B=4 T=256 M=16"),
         *both_passes("rms_norm", "N=1024 D=384"),
@@ -225,7 +225,7 @@ def cpu_models():
         row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, headline=True),
         row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),
         *both_passes("Conveyer training", "B=2 T=160 ticks=4 n_layers=2", headline=True),
-        row(MAIN, "Conveyer generation", "B=1 T=32 new=16 n_layers=2", FORWARD, headline=True),
+        row(MAIN, "Conveyer generation", "B=1 T=32 new=8 n_layers=2", FORWARD, headline=True),
         row(MAIN, "N-Transformer step", "B=4 d=512 vocab_size=4096", FORWARD, headline=True),
         row(MAIN, "N-Transformer sequence", "B=2 T=16 d=512 vocab_size=4096", FORWARD),
         row(MAIN, "N-Transformer training", "B=2 T=32 d=128 n_layers=2 J=64", STEP),
@@ -233,19 +233,19 @@ def cpu_models():
 
 
 def cpu_other_shapes():
-    heads, scan, graphs = "B=2 T=256 H=8 G=4 D=48", "B=1 T=256 M=16 D=48", "B=2 J=256 F=16 k=16"
-    slots = ("B=1 T=1000", *SLOT_COUNTS)
+    heads, scan, graphs = "B=1 T=256 H=8 G=4 D=48", "B=1 T=256 M=16 D=32", "B=2 J=256 F=16 k=16"
+    slots = ("T=1000", *SLOT_COUNTS)
     return [
-        *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", "B=1 packed=8")),
+        *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", "packed=8")),
         *untuned(SCAN, scan, (*slots, "packed=8")),
         *untuned("rms_norm_rope", heads, (*HEAD_SIZES, "dtype=bfloat16", "dtype=float16")),
         *untuned(KNN, graphs, ("J=64", "J=500", "B=1 J=4096"), FORWARD),
         *untuned(CONNECTIVITY, graphs, ("J=64", "J=500"), FORWARD),
-        *sweep(GSA, f"{heads} B=1 M=16", "T", (256, 1024, 2560)),
+        *sweep(GSA, f"{heads} M=16", "T", (256, 1024, 2560)),
         *sweep(GSA, f"{heads} M=16", "B", (1, 10)),
         *sweep(GSA, f"{heads} M=16", "M", (8, 16, 32, 64)),
-        *sweep(SCAN, scan, "T", (128, 512, 1280)),
-        *sweep(KNN, graphs, "J", (64, 256, 1024, 2048), FORWARD),
+        *sweep(SCAN, scan, "T", (64, 256, 640)),
+        *sweep(KNN, graphs, "J", (64, 256, 1024), FORWARD),
         *sweep(CONNECTIVITY, graphs, "J", (64, 256, 1024), FORWARD),
     ]
 

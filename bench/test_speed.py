@@ -26,7 +26,6 @@ def test_speed(benchmark, row, contender, figures, environment, pytestconfig):
         first_call, result = timed(trial.result)
         found = {"error": standard.error_of(result), "first_call_s": first_call}
         del result
-        trial.run()
         found |= measure(benchmark, trial, _SECONDS[pytestconfig.getoption("selection")])
     except Missing as reason:
         figures["missing"] = str(reason)
