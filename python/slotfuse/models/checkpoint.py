@@ -4,9 +4,10 @@ import dataclasses
 import os
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -95,6 +96,7 @@ class Checkpoint:
             raise self.error(str(error.strerror)) from error
         with file:
             try:
+                _verify_checksums(file)
                 contents = torch.load(file, map_location="cpu", weights_only=True)
             except Exception as error:  # damaged bytes raise all kinds
                 foreign = re.search(r"GLOBAL (\S+)", str(error))
@@ -107,6 +109,16 @@ class Checkpoint:
         if not isinstance(contents, Mapping):
             raise self.error(f"expected a dict, got {type(contents).__name__}")
         return contents
+
+
+def _verify_checksums(file: BinaryIO) -> None:
+    """``torch.save`` writes a CRC for each tensor, which ``torch.load`` does not look at."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            # They are all 0 in a file saved with checksums switched off.
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile("a checksum differs")
+    file.seek(0)
 
 
 def _misfits(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> str:

@@ -1,0 +1,186 @@
+"""What differs between the three models: their sizes, and how each is built, scored and sampled."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from slotfuse.models.cdm import CDMConfigV2, CDMLanguageModelV2
+from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
+from slotfuse.models.decoding import Sampler
+from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
+from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+from slotfuse.training.settings import Settings
+from slotfuse.training.text import VOCAB_SIZE
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_SAMPLER = Sampler(temperature=0.7, top_k=20)
+
+
+class Recipe(ABC, Generic[Model]):
+    """`small` takes about a minute on two CPU cores, and `full` has the authors' sizes."""
+
+    name: str
+    small: Settings
+    full: Settings
+    uses_graph_ops = False
+
+    @abstractmethod
+    def build(self, settings: Settings) -> Model: ...
+
+    @abstractmethod
+    def load(self, path: Path) -> Model: ...
+
+    @abstractmethod
+    def config(self, model: Model) -> dict[str, Any]:
+        """The ``config`` of a checkpoint, in the authors' layout."""
+
+    @abstractmethod
+    def logits(self, model: Model, tokens: Tensor) -> Tensor:
+        """``[B, T, V]``, each position's prediction of the next byte."""
+
+    @abstractmethod
+    def sample(self, model: Model, prompt: Tensor, count: int) -> Tensor:
+        """`prompt`, ``[1, T]``, followed by `count` more bytes."""
+
+    def loss_options(self, settings: Settings) -> dict[str, Any]:
+        """Keywords of ``model(tokens, targets=...)``."""
+        return {}
+
+    def shardable_blocks(self, model: Model) -> Iterable[nn.Module]:
+        """The parts whose weights are read only while they are being called."""
+        return ()
+
+
+class _CDM(Recipe[CDMLanguageModelV2]):
+    name = "cdm"
+    small = Settings("small", width=96, layers=2, steps=800, batch_size=16, seq_len=64, lr=5e-3)
+    full = Settings("full", width=384, layers=8, steps=600, batch_size=32, seq_len=256, lr=1e-3)
+
+    def build(self, settings: Settings) -> CDMLanguageModelV2:
+        config = CDMConfigV2(**_trunk(settings), max_len=settings.seq_len)
+        if settings.size == "small":
+            config = replace(config, n_kv_heads=2, K=8, dropout=0.0)
+        return CDMLanguageModelV2(config)
+
+    def load(self, path: Path) -> CDMLanguageModelV2:
+        return CDMLanguageModelV2.from_checkpoint(path)
+
+    def config(self, model: CDMLanguageModelV2) -> dict[str, Any]:
+        return asdict(model.cfg)
+
+    def logits(self, model: CDMLanguageModelV2, tokens: Tensor) -> Tensor:
+        return model(tokens)[0]
+
+    def sample(self, model: CDMLanguageModelV2, prompt: Tensor, count: int) -> Tensor:
+        return model.generate(prompt, count, _SAMPLER.temperature, _SAMPLER.top_k)
+
+    def shardable_blocks(self, model: CDMLanguageModelV2) -> Iterable[nn.Module]:
+        return model.blocks
+
+
+class _Conveyer(Recipe[ConveyerDiffusionLM]):
+    name = "conveyer"
+    small = Settings("small", 64, 2, steps=1200, batch_size=48, seq_len=24, lr=4e-3, ticks=2)
+    full = Settings("full", 512, 8, steps=1000, batch_size=16, seq_len=160, lr=1e-3, ticks=16)
+
+    def build(self, settings: Settings) -> ConveyerDiffusionLM:
+        config = ConveyerConfig(**_trunk(settings), max_seq_len=settings.seq_len)
+        if settings.size == "small":
+            config = replace(config, belt_size=4, front_conveyer_slots=3)
+        return ConveyerDiffusionLM(config)
+
+    def load(self, path: Path) -> ConveyerDiffusionLM:
+        return ConveyerDiffusionLM.from_checkpoint(path)
+
+    def config(self, model: ConveyerDiffusionLM) -> dict[str, Any]:
+        return {"model": asdict(model.cfg)}
+
+    def logits(self, model: ConveyerDiffusionLM, tokens: Tensor) -> Tensor:
+        return model.forward_causal_and_cache(tokens, 0)[0]
+
+    def sample(self, model: ConveyerDiffusionLM, prompt: Tensor, count: int) -> Tensor:
+        # `generate` attends to everything so far, and would reach positions never trained on.
+        tokens, half = prompt, model.cfg.max_seq_len // 2
+        for done in range(0, count, half):
+            new = min(half, count - done)
+            more = model.generate(tokens[:, -half:], new, _SAMPLER.temperature, _SAMPLER.top_k)
+            tokens = torch.cat([tokens, more[:, -new:]], 1)
+        return tokens
+
+    def loss_options(self, settings: Settings) -> dict[str, Any]:
+        # Tokens inside a prompt carry no loss, so a short window needs short prompts.
+        longest = min(RolloutSettings.longest_prompt, settings.seq_len * 2 // 5)
+        shortest = min(RolloutSettings.shortest_prompt, longest)
+        return {"rollout": RolloutSettings(settings.ticks, shortest, longest)}
+
+
+class _NTransformer(Recipe[NTransformersModel]):
+    name = "n-transformer"
+    small = Settings("small", width=96, layers=2, steps=600, batch_size=32, seq_len=32, lr=5e-3)
+    full = Settings("full", width=512, layers=4, steps=600, batch_size=32, seq_len=128, lr=1e-3)
+    uses_graph_ops = True
+
+    def build(self, settings: Settings) -> NTransformersModel:
+        lm_config = SmallTransformerConfig(**_trunk(settings), max_len=settings.seq_len)
+        config = NTCfg(d=settings.width, vocab_size=VOCAB_SIZE)
+        if settings.size == "small":
+            config = replace(config, J=8, k=8, K=3, r_gamma=16, nti_tau=16)
+        lm, coupler = SmallTransformer(lm_config), NTransformerCoupler(config)
+        # At their default of 0.5 these terms drive a fresh transformer to a constant output.
+        losses = PFLosses(lambda_coh=0.01, lambda_gauge=0.01)
+        return NTransformersModel(lm, coupler, losses)
+
+    def load(self, path: Path) -> NTransformersModel:
+        return NTransformersModel.from_checkpoint(path)
+
+    def config(self, model: NTransformersModel) -> dict[str, Any]:
+        return {
+            "model": asdict(model.coupler.cfg),
+            "lm": asdict(_lm(model).cfg),
+            "losses": {k: v for k, v in vars(model.losses).items() if k.startswith("lambda_")},
+        }
+
+    def logits(self, model: NTransformersModel, tokens: Tensor) -> Tensor:
+        return model(tokens)["logits"]
+
+    def sample(self, model: NTransformersModel, prompt: Tensor, count: int) -> Tensor:
+        lm, coupler = _lm(model), model.coupler
+        tokens, window = prompt, lm.cfg.max_len
+        state, unseen = coupler.initial_state(1), min(prompt.shape[1], window)
+        for _ in range(count):
+            # The field carries its state along; the transformer rereads its window.
+            hidden, logits = lm(tokens[:, -window:])
+            state, logits, *_ = coupler(state, hidden[:, -unseen:], logits[:, -unseen:])
+            tokens, unseen = torch.cat([tokens, _SAMPLER(logits[:, -1])[:, None]], 1), 1
+        return tokens
+
+    def shardable_blocks(self, model: NTransformersModel) -> Iterable[nn.Module]:
+        return _lm(model).blocks
+
+
+RECIPES: dict[str, Recipe[Any]] = {
+    recipe.name: recipe for recipe in (_CDM(), _Conveyer(), _NTransformer())
+}
+
+
+def _trunk(settings: Settings) -> dict[str, Any]:
+    """The fields that the three transformers' configs have in common."""
+    return {
+        "vocab_size": VOCAB_SIZE,
+        "d_model": settings.width,
+        "n_layers": settings.layers,
+        "n_heads": 4 if settings.size == "small" else 8,
+        "d_ff": math.ceil(settings.width * 8 / 3 / 64) * 64,
+    }
+
+
+def _lm(model: NTransformersModel) -> SmallTransformer:
+    assert isinstance(model.lm, SmallTransformer)
+    return model.lm

@@ -1,0 +1,169 @@
+"""The state of a training run, which a checkpoint holds in full."""
+
+import random
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slotfuse.models.checkpoint import FORMAT_VERSION, Checkpoint
+from slotfuse.models.decoding import seeded
+from slotfuse.nn.loss import cross_entropy
+from slotfuse.training.parallel import freeze_unreached, replicate, shard, whole
+from slotfuse.training.recipes import Recipe
+from slotfuse.training.settings import MODEL_SHAPE, Settings
+from slotfuse.training.step import TrainingStep, learning_rate, mixed_precision, training_loss
+from slotfuse.training.text import Text
+from slotfuse.training.world import World
+
+_PROMPT_BYTES = 24
+_SCORED_AT_ONCE = 2048  # bytes
+
+
+class Run:
+    """A model, its optimizer and its place in the data.
+
+    The batch, the learning rate and the random draws of a step follow from the settings and the
+    step's number. So `step` is all the state that they have, on any number of ranks.
+
+    Args:
+        chosen: the settings that override the recipe's, or those of the checkpoint `resume`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe[Any],
+        chosen: Mapping[str, Any],
+        world: World,
+        *,
+        resume: str | None = None,
+        compiled: bool = False,
+        sharded: bool = False,
+    ) -> None:
+        saved = None if resume is None else Checkpoint(resume, recipe.name)
+        self.recipe, self.world, self.step = recipe, world, 0
+        self.settings = _settings(recipe, chosen, world, saved)
+        self.text = Text(self.settings.text, self.settings.seq_len)
+        self.text_changed = False
+        with seeded(self.settings.seed, torch.device("cpu")):
+            model = recipe.build(self.settings) if saved is None else recipe.load(saved.path)
+        # Scoring and sampling call methods other than forward, which a sharded model cannot serve.
+        self._unsharded = deepcopy(model) if sharded else model
+        self.model: nn.Module = model.to(world.device).train()
+        loss_options = recipe.loss_options(self.settings)
+        if world.distributed:
+            window = self.text.batch(seed=0, step=0, batch_size=1).to(world.device)
+            freeze_unreached(model, training_loss(model, window, loss_options))
+        if sharded:
+            shard(model, recipe.shardable_blocks(model), world)
+        self.training_step = TrainingStep(
+            model if sharded else replicate(model, world),
+            dict(model.named_parameters()),
+            loss_options,
+            world,
+            compiled=compiled,
+        )
+        if saved is not None:
+            self._restore(saved)
+
+    def advance(self) -> Tensor:
+        """Take the next step, and return this rank's loss without waiting for it."""
+        self.step += 1
+        settings, device = self.settings, self.world.device
+        windows = self.world.share(self.text.batch(settings.seed, self.step, settings.batch_size))
+        noise = random.Random(f"noise {settings.seed} {self.step} {self.world.rank}")
+        _default_generator(device).manual_seed(noise.getrandbits(63))
+        if not self.model.training:
+            self.model.train()
+        return self.training_step(windows, learning_rate(settings.lr, self.step))
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        """Cross-entropy of the next byte in nats. Every rank must call this."""
+        model, device = self._for_inference(), self.world.device
+        windows = self.text.held_out().to(device)
+        total = torch.zeros((), device=device)
+        with seeded(self.settings.seed, device), mixed_precision(device):
+            for batch in windows.split(max(1, _SCORED_AT_ONCE // self.settings.seq_len)):
+                logits = self.recipe.logits(model, batch[:, :-1])
+                total += len(batch) * cross_entropy(logits, batch[:, 1:])
+        return total.item() / len(windows)
+
+    @torch.no_grad()
+    def sample(self, prompt: bytes | None, count: int) -> bytes:
+        """`prompt`, or else some held-out text, and `count` more bytes. Every rank must call."""
+        model, device = self._for_inference(), self.world.device
+        start = torch.tensor(list(prompt)) if prompt else self.text.held_out()[0, :_PROMPT_BYTES]
+        with seeded(self.settings.seed, device), mixed_precision(device):
+            return bytes(self.recipe.sample(model, start[None].to(device), count)[0].tolist())
+
+    def checkpoint(self) -> dict[str, Any]:
+        """What `resume` and the model's `from_checkpoint` read. Every rank must call this."""
+        text = self.settings.text and str(Path(self.settings.text).absolute())
+        training = asdict(replace(self.settings, text=text))
+        return {
+            "format_version": FORMAT_VERSION,
+            "architecture": self.recipe.name,
+            "config": {**self.recipe.config(self.model), "training": training},
+            "model_state": self._weights(),
+            "optimizer_state": self.training_step.optimizer_state(),
+            "step": self.step,
+            "text_sha256": self.text.sha256,
+        }
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: whole(tensor) for name, tensor in self.model.state_dict().items()}
+
+    def _for_inference(self) -> nn.Module:
+        if self._unsharded is self.model:
+            return self.model.eval()
+        self._unsharded.load_state_dict(self._weights())
+        return deepcopy(self._unsharded).to(self.world.device).eval()
+
+    def _restore(self, saved: Checkpoint) -> None:
+        try:
+            self.step = int(saved.contents["step"])
+            self.text_changed = saved.contents["text_sha256"] != self.text.sha256
+            self.training_step.load_optimizer_state(saved.contents["optimizer_state"])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise saved.error(f"its training state is damaged: {error!r}") from error
+        if self.settings.steps < self.step:
+            raise ValueError(
+                f"--steps counts from the start of the run, and {saved.path} is at step "
+                f"{self.step} already: expected at least that, got {self.settings.steps}"
+            )
+
+
+def _settings(
+    recipe: Recipe[Any], chosen: Mapping[str, Any], world: World, saved: Checkpoint | None
+) -> Settings:
+    if saved is None:
+        size = chosen.get("size", "full" if world.device.type == "cuda" else "small")
+        base = recipe.full if size == "full" else recipe.small
+        # A default must suit any number of ranks.
+        base = replace(base, batch_size=base.batch_size + -base.batch_size % world.size)
+    elif not saved.has("training"):
+        raise saved.error("holds no training state: only a file written by --save can be resumed")
+    else:
+        base = saved.config(Settings, "training")
+        for name in MODEL_SHAPE:
+            if chosen.get(name, getattr(base, name)) != getattr(base, name):
+                option = f"--{name.replace('_', '-')} {getattr(base, name)}"
+                raise saved.error(f"has {option}, which cannot change to {chosen[name]}")
+    settings = replace(base, **chosen)
+    if settings.batch_size % world.size:
+        raise ValueError(
+            f"--batch-size must be a multiple of the {world.size} processes, "
+            f"got {settings.batch_size}"
+        )
+    return settings
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

@@ -1,0 +1,157 @@
+"""`--save` and `--resume`: nothing is lost, and a resumed run is the same run."""
+
+import errno
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_runs import MODELS, TINY, assert_same_state, error_line, held_out_loss, train, trained
+
+from slotfuse.cli import main
+from slotfuse.training.run import Run
+
+STORED = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_bytes(bytes(torch.randint(97, 123, (600,)).tolist()))
+
+
+def run_to(path, model="cdm", **options):
+    return trained(path, model, text="text", **options)
+
+
+def after_step(monkeypatch, number, action):
+    advance = Run.advance
+
+    def advance_and_act(run):
+        loss = advance(run)
+        if run.step == number:
+            action(run)
+        return loss
+
+    monkeypatch.setattr(Run, "advance", advance_and_act)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_resumed_run_equals_an_unbroken_one(model, device, capsys):
+    # The full size has dropout.
+    options = {
+        "size": "full" if model == "cdm" else "small",
+        "lr": 0.1,
+        "seed": 3,
+        "device": device,
+    }
+    unbroken = run_to("unbroken.pt", model, steps=5, **options)
+    loss = held_out_loss(capsys.readouterr().out)
+    run_to("run.pt", model, steps=3, save_every=2, **options)
+    capsys.readouterr()
+    torch.manual_seed(99)
+    command = f"train {model} --resume run.pt --save run.pt --steps 5 --sample-bytes 0"
+    assert main([*command.split(), "--device", device]) == 0
+    # PyTorch's attention kernels add up their gradients in no fixed order on a GPU.
+    slack = 1e-2 if device == "cuda" else 0
+    assert_same_state(torch.load("run.pt"), unbroken, atol=slack)
+    assert held_out_loss(capsys.readouterr().out) == pytest.approx(loss, abs=slack)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run_which_then_finishes_as_planned(number, monkeypatch, capsys):
+    unbroken, handler = run_to("unbroken.pt", steps=5), signal.getsignal(number)
+    after_step(monkeypatch, 3, lambda run: signal.raise_signal(number))
+    assert train(text="text", steps=5, save="run.pt") == 128 + number
+    assert "step 3 of 5; continue with --resume run.pt" in capsys.readouterr().out
+    assert signal.getsignal(number) is handler
+    assert torch.load("run.pt")["step"] == 3
+    assert_same_state(trained("run.pt", resume="run.pt", text=None, steps=None), unbroken)
+
+
+def test_a_second_ctrl_c_stops_at_once_and_keeps_the_last_save(monkeypatch, capsys):
+    after_step(monkeypatch, 3, lambda run: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    assert train(text="text", steps=5, save="run.pt", save_every=2) == 130
+    assert error_line(capsys) == "slotfuse: interrupted"
+    assert torch.load("run.pt")["step"] == 2
+
+
+@pytest.mark.parametrize("lr", [1e3, 1e30])
+@pytest.mark.parametrize("steps", [3, 30])
+def test_a_diverged_run_leaves_the_checkpoint_alone(lr, steps, capsys):
+    run_to("run.pt")
+    good = Path("run.pt").read_bytes()
+    assert train(resume="run.pt", save="run.pt", steps=steps, lr=lr) == 1
+    assert f"diverged by step {min(steps, 10)}:" in error_line(capsys)
+    assert Path("run.pt").read_bytes() == good
+
+
+def test_a_weight_that_no_score_reveals_is_still_not_saved_as_nan(monkeypatch, capsys):
+    after_step(monkeypatch, 3, lambda run: run.model.m_init.data.fill_(torch.nan))
+    assert train("conveyer", text="text", steps=3, save="run.pt", save_every=2) == 1
+    assert "m_init is not finite" in error_line(capsys)
+    assert torch.load("run.pt")["step"] == 2
+
+
+def test_a_full_disk_leaves_the_old_checkpoint_and_no_draft(monkeypatch, capsys):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("run.pt").write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", fail)
+    assert train(text="text", save="run.pt") == 1
+    assert "cannot save to run.pt: No space left" in error_line(capsys)
+    assert Path("run.pt").read_bytes() == b"old"
+    assert sorted(path.name for path in Path().iterdir()) == ["run.pt", "text"]
+
+
+@pytest.mark.parametrize("path", ["missing/run.pt", "text/run.pt", ".", "new/", "text"])
+def test_an_unusable_path_is_found_before_training(path, monkeypatch, capsys):
+    monkeypatch.delattr(Run, "advance")
+    assert train(text="text", save=path) == 1
+    assert f"cannot save to {path}:" in error_line(capsys)
+
+
+def test_saving_follows_a_link():
+    Path("latest.pt").symlink_to("run.pt")
+    run_to("latest.pt")
+    assert Path("latest.pt").is_symlink()
+    assert torch.load("run.pt")["step"] == 2
+
+
+def test_resuming_says_when_the_run_is_over_or_the_text_is_another(capsys):
+    before = run_to("run.pt")
+    assert_same_state(trained("run.pt", resume="run.pt", text=None, steps=None), before)
+    assert "run.pt at step 2, its last; raise --steps" in capsys.readouterr().out
+    Path("text").write_text("something else " * 10)
+    assert train(resume="run.pt", text=None, steps=3) == 0
+    assert "on another text than before" in capsys.readouterr().out
+
+
+def test_resuming_refuses_what_it_cannot_continue(capsys):
+    saved = run_to("run.pt")
+    torch.save({"model_state": saved["model_state"], "config": {"K": 8}}, "authors.pt")
+    torch.save({**saved, "optimizer_state": {"embed.weight": {}}}, "no_moments.pt")
+    Path("cut.pt").write_bytes(Path("run.pt").read_bytes()[:5000])
+    for options, message in [
+        ({"resume": "absent.pt"}, "absent.pt: No such file"),
+        ({"resume": "cut.pt"}, "cut.pt: is damaged"),
+        ({"resume": "authors.pt"}, "holds no training state"),
+        ({"resume": "no_moments.pt"}, "training state is damaged"),
+        ({"resume": "run.pt", "model": "conveyer"}, "holds a cdm model, not a conveyer"),
+        ({"resume": "run.pt", "width": 32}, f"--width {TINY['width']}, which cannot change to 32"),
+        ({"resume": "run.pt", "steps": 1}, "at step 2 already"),
+    ]:
+        assert train(**options) == 1
+        assert message in error_line(capsys)
+
+
+def test_a_checkpoint_of_format_1_still_resumes(capsys):
+    """Never record this file again: it stands for the ones that users keep."""
+    Path("text").write_text("abcdefg " * 200)
+    stored = STORED / "train_format_1.pt"
+    resumed = trained("run.pt", resume=stored, text="text", steps=61)
+    assert held_out_loss(capsys.readouterr().out) < 0.2
+    assert resumed["optimizer_state"]["embed.weight"]["step"] == 61
