@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from bench.plots import plot_sweep
-from bench.rows import HOST, MAIN, SWEEP, UNTUNED
+from bench.rows import CAPTURED, COMPILED, HOST, MAIN, SWEEP, UNTUNED
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, SCRATCH = ROOT / "bench" / "results", ROOT / "build" / "bench"
@@ -61,30 +61,29 @@ def update_readme(readme, results):
 
 
 def headline(run):
-    def cells(row):
-        metric, peers = _time_metric(row), _others(row, "wall_s")
-        ours = _best({k: v for k, v in row["contenders"].items() if k not in peers}, metric)
-        rival = _best(peers, metric)
-        times, peaks = (
-            [row["contenders"].get(name, {}).get(key) for name in (ours, rival)]
-            for key in (metric, "peak_bytes")
-        )
-        variant = (ours or "").removeprefix("slotfuse").strip(" .")
-        return [
-            title(row),
-            show(metric, times[0]) + (f" ({variant})" if variant else ""),
-            f"{show(metric, times[1])} ({rival})" if rival else "none ran",
-            _ratio(*times[::-1]),
-            " against ".join(show("peak_bytes", peak) for peak in peaks if peak is not None),
-        ]
-
     rows = [row for row in run["rows"] if row["headline"]] or run["rows"]
-    patchless = [
-        row | {"contenders": {k: v for k, v in row["contenders"].items() if k != "slotfuse.patch"}}
-        for row in rows
-    ]
     header = ["Work", "slotfuse", "Fastest other", "Speed-up", "Peak memory"]
-    return _table(header, map(cells, patchless))
+    return _table(header, map(_headline_cells, rows))
+
+
+def _headline_cells(row):
+    """Our fastest variant beside the fastest other. The memory is that of eager mode."""
+    metric = _time_metric(row)
+    ours = min(
+        (name for name in ("slotfuse", CAPTURED, COMPILED) if _get(row, name, metric)),
+        key=lambda name: _get(row, name, metric),
+        default="slotfuse",
+    )
+    rival = _best(_others(row, metric), metric)
+    our_time, their_time = _get(row, ours, metric), _get(row, rival, metric)
+    peaks = [show("peak_bytes", _get(row, name, "peak_bytes")) for name in ("slotfuse", rival)]
+    return [
+        title(row),
+        show(metric, our_time) + ours.removeprefix("slotfuse"),
+        f"{show(metric, their_time)} ({rival})" if rival else "none ran",
+        _ratio(their_time, our_time),
+        " against ".join(peaks) if all(peaks) else peaks[0],
+    ]
 
 
 def write_page(path):
@@ -136,7 +135,7 @@ def _targets(run):
 
 def verdict(row, metric, value, versus, contender):
     """A target in words, what was measured, and whether that meets it."""
-    measured, name = row["contenders"].get(contender, {}).get(metric), METRICS[metric]
+    measured, name = _get(row, contender, metric), METRICS[metric]
     if versus:
         rivals = {k: v for k, v in _others(row, metric).items() if k.startswith(versus)}
         rival = _best(rivals, metric)
@@ -157,7 +156,7 @@ def _losses(run):
         for row in run["rows"]
         if row["section"] != SWEEP
         for name in _others(row, "wall_s")
-        if _speed_up(row, name).startswith("**")
+        if all(times := _times(row, name)) and times[0] < times[1]
     ]
     return [_table(["Work", "Faster contender", "Speed-up"], lines) if lines else "None."]
 
@@ -227,11 +226,20 @@ def _best(contenders, metric):
     return min(measured, key=measured.get, default=None)
 
 
+def _get(row, contender, metric):
+    return row["contenders"].get(contender, {}).get(metric)
+
+
+def _times(row, name):
+    """The time of a contender, and that of slotfuse."""
+    return [_get(row, contender, _time_metric(row)) for contender in (name, "slotfuse")]
+
+
 def _speed_up(row, name):
-    times = [row["contenders"].get(k, {}).get(_time_metric(row)) for k in (name, "slotfuse")]
     if name == "slotfuse":
         return ""
-    return _ratio(*times).strip("*") if name.startswith("slotfuse") else _ratio(*times)
+    ratio = _ratio(*_times(row, name))
+    return ratio.strip("*") if name.startswith("slotfuse") else ratio  # no loss against ourselves
 
 
 def _ratio(theirs, ours):
