@@ -30,7 +30,7 @@ class Chunks:
         """The inverse of `split`."""
         tokens = chunks.flatten(1, 2)
         if torch.compiler.is_compiling() or tokens.shape[1] != self.length:
-            tokens = tokens.narrow_copy(1, 0, self.length)
+            tokens = _padded(tokens, self.length - tokens.shape[1])
         return tokens
 
     def carry(self, initial: Tensor, decay: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +106,7 @@ def running_product(factors: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _padded(tokens: Tensor, rows: int) -> Tensor:
+    """A copy with `rows` more rows of zeros along T, or fewer if that is negative."""
     # In three dimensions: given four, a traced `pad` and the real one disagree on channels-last.
     return F.pad(tokens.flatten(2), (0, 0, 0, rows)).unflatten(2, tokens.shape[2:])
 
