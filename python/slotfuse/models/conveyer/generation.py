@@ -54,7 +54,9 @@ class BeltDecoder:
         prefilled = torch.stack([torch.stack(pair) for pair in own])  # [layers, 2, B, P, H, D]
         after = capacity + riders - prefilled.shape[3]
         self._cache = torch.nn.functional.pad(prefilled, (0, 0, 0, 0, 0, after))
-        self._prefixes = [Prefix(*layer[:, :, :capacity].unbind(), layer) for layer in self._cache]
+        self._prefixes = [
+            Prefix(kv[0, :, :capacity], kv[1, :, :capacity], kv) for kv in self._cache
+        ]
 
         visible = torch.ones(riders, capacity + riders, dtype=torch.bool, device=device)
         visible[0, capacity + 1 :] = False

@@ -4,6 +4,9 @@ A rollout calls each block many times, so it binds the weights once. A module th
 wrapped or overridden is bound to a plain call, with the arguments that its author gave it.
 """
 
+from __future__ import annotations  # torch.compile cannot evaluate those of nested functions
+
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +14,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from slotfuse.models.conveyer.config import ConveyerConfig
+from slotfuse.models.conveyer.normed import Normed, Stream, enter
 from slotfuse.models.conveyer.prefix import KeysValues, Prefix
 from slotfuse.models.conveyer.rotary import rotate
 from slotfuse.nn.attention import attend
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.nn.pre_norm import add_normalize, normalize
 from slotfuse.nn.projections import Projection, is_plain
 
 NORM_EPS = 1e-6
 
 Bind = Callable[..., Projection]
 """From linear layers of one input to their `Projection`: `fuse` or `unfused`."""
-
-Stream = tuple[Tensor, ...]
-"""The residual stream as one tensor, or as two terms that the next norm adds."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Placement:
     causal: bool = False
 
 
-Attention = Callable[[Tensor, Placement, Prefix | None], tuple[Tensor, KeysValues]]
+Attention = Callable[[Normed, Placement, Prefix | None], tuple[Tensor, KeysValues]]
 Layer = Callable[[Stream, Placement, Prefix | None], tuple[Stream, KeysValues]]
 
 
@@ -52,13 +52,6 @@ def heads_first(pair: KeysValues) -> KeysValues:
     return pair[0].transpose(1, 2), pair[1].transpose(1, 2)
 
 
-def enter(norm: nn.Module, stream: Stream) -> tuple[Tensor, Tensor]:
-    """The norm of the stream, and the stream as one tensor."""
-    if len(stream) == 1:
-        return normalize(norm, stream[0]), stream[0]
-    return add_normalize(norm, *stream)
-
-
 class SwiGLUFFN(nn.Module):
     """``w_down(silu(w_gate(x)) * w_up(x))``, then dropout."""
 
@@ -70,11 +63,15 @@ class SwiGLUFFN(nn.Module):
         self.drop = nn.Dropout(dropout) if dropout > 0 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._bound(unfused)(x)
+        return self._bound(unfused)(Normed(x))
 
-    def _bound(self, bind: Bind) -> Callable[[Tensor], Tensor]:
-        feed_forward = GatedFeedForward(bind(self.w_gate, self.w_up), bind(self.w_down))
-        return lambda x: self.drop(feed_forward(x))
+    def _bound(self, bind: Bind) -> Callable[[Normed], Tensor]:
+        gate_and_up, down = bind(self.w_gate, self.w_up), bind(self.w_down)
+
+        def feed_forward(x: Normed) -> Tensor:
+            return self.drop(GatedFeedForward(lambda _: x.through(gate_and_up), down)(x.value))
+
+        return feed_forward
 
 
 class _Attends(nn.Module):
@@ -100,7 +97,9 @@ class _Attends(nn.Module):
         out, own = self._once(x, placement, prefix)
         return out, heads_first(own) if return_new_kv else None
 
-    _once: Attention
+    @abstractmethod
+    def _once(self, x: Tensor, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
+        """The call in our own layout."""
 
 
 class ConveyerAttention(_Attends):
@@ -116,14 +115,14 @@ class ConveyerAttention(_Attends):
         self.proj = nn.Linear(cfg.d_model, cfg.d_model, bias=False)
 
     def _once(self, x: Tensor, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
-        return self._bound(unfused)(x, at, prefix)
+        return self._bound(unfused)(Normed(x), at, prefix)
 
     def _bound(self, bind: Bind) -> Attention:
         qkv, proj = bind(self.qkv), bind(self.proj)
         dropout = self.dropout if self.training else 0.0
 
-        def attention(x: Tensor, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
-            q, k, v = qkv(x)[0].unflatten(-1, (3, self.n_heads, self.head_dim)).unbind(2)
+        def attention(x: Normed, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
+            q, k, v = x.through(qkv)[0].unflatten(-1, (3, self.n_heads, self.head_dim)).unbind(2)
             q, k = rotate(q, k, at.cos, at.sin)
 
             def over(keys: Tensor, values: Tensor) -> Tensor:
@@ -152,7 +151,7 @@ class ConveyerBlock(_Attends):
     def _bound(self, bind: Bind) -> Layer:
         attn, ffn = self.attn, self.ffn
         attention = attn._bound(bind) if is_plain(attn, ConveyerAttention) else _called(attn)
-        feed_forward = ffn._bound(bind) if is_plain(ffn, SwiGLUFFN) else ffn
+        feed_forward = ffn._bound(bind) if is_plain(ffn, SwiGLUFFN) else lambda x: ffn(x.value)
 
         def layer(
             stream: Stream, at: Placement, prefix: Prefix | None
@@ -172,7 +171,7 @@ def bind_block(block: Any, bind: Bind) -> Layer:
     call = _called(block)
 
     def layer(stream: Stream, at: Placement, prefix: Prefix | None) -> tuple[Stream, KeysValues]:
-        x, own = call(_total(stream), at, prefix)
+        x, own = call(Normed(_total(stream)), at, prefix)
         return (x,), own
 
     return layer
@@ -186,10 +185,10 @@ def may_draw(block: Any) -> bool:
 
 
 def _called(module: nn.Module) -> Attention:
-    def call(x: Tensor, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
+    def call(x: Normed, at: Placement, prefix: Prefix | None) -> tuple[Tensor, KeysValues]:
         layer_kv = None if prefix is None else heads_first((prefix.keys, prefix.values))
         seen = {"attn_mask": at.mask, "layer_kv": layer_kv, "is_causal": at.causal}
-        out, own = module(x, cos=at.cos, sin=at.sin, return_new_kv=True, **seen)
+        out, own = module(x.value, cos=at.cos, sin=at.sin, return_new_kv=True, **seen)
         return out, heads_first(own)
 
     return call

@@ -9,15 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse.models.conveyer.config import ConveyerConfig
-from slotfuse.models.conveyer.layers import (
-    Bind,
-    Layer,
-    Placement,
-    Stream,
-    bind_block,
-    enter,
-    may_draw,
-)
+from slotfuse.models.conveyer.layers import Bind, Layer, Placement, bind_block, may_draw
+from slotfuse.models.conveyer.normed import Stream, enter
 from slotfuse.models.conveyer.prefix import KeysValues, Prefix
 from slotfuse.precision import wide_dtype
 
@@ -64,7 +57,7 @@ class Network:
         return stream, own
 
     def hidden(self, stream: Stream) -> Tensor:
-        return enter(self.model.final_norm, stream)[0]
+        return enter(self.model.final_norm, stream)[0].value
 
     def causal_pass(self, tokens: Tensor) -> tuple[Stream, list[KeysValues]]:
         """`trunk` over a sequence from its start."""

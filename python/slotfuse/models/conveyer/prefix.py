@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 KeysValues = tuple[Tensor, Tensor]
 """Each ``[B, T, H, D]``."""
@@ -41,6 +42,9 @@ class Prefix:
 
     def read(self, k: Tensor, v: Tensor, attention: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """``attention(*self.followed_by(k, v))``, without copying the prefix if it has room."""
+        if torch.compiler.is_compiling():
+            # The checkpoint tells the compiler to keep no copy of the prefix for each tick.
+            return attention(*checkpoint(self.followed_by, k, v, use_reentrant=False))
         if self.buffer is None:
             return attention(*self.followed_by(k, v))
         tail = torch.stack([k.detach(), v.detach()])

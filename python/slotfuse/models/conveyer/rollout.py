@@ -151,7 +151,9 @@ def _resets(
     embedded = model.tok_emb(prompt_tokens.where(in_prompt, draws.noise_tokens))
     share = (in_prompt + 0.5 * corrupted)[..., None].to(e.dtype)
     e = torch.lerp(e, embedded.to(e.dtype), share)
-    parts = (e, m, in_prompt | corrupted, corrupted, e_tail[:, :, 0], m_tail[:, :, 0])
+    # `belt_shift` keeps the tails, and as views they would keep all the spawns.
+    tails = e_tail[:, :, 0].contiguous(), m_tail[:, :, 0].contiguous()
+    parts = (e, m, in_prompt | corrupted, corrupted, *tails)
     return [_Reset(*tick) for tick in zip(*[part.unbind() for part in parts], strict=True)]
 
 

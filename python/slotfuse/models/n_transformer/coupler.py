@@ -24,7 +24,7 @@ from slotfuse.models.n_transformer.heads import (
 )
 from slotfuse.models.n_transformer.light_cone import LCAParams, LCAWrapper
 from slotfuse.models.n_transformer.recurrence import evolve_field
-from slotfuse.nn.projections import is_plain, runs_as
+from slotfuse.nn.projections import has_hooks, runs_as
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.knn import knn_graph
 from slotfuse.precision import wide_dtype
@@ -133,11 +133,7 @@ class NTransformerCoupler(nn.Module):
         check.tensor("hidden", hidden, "B T d")
         check.tensor("logits", logits, "B T vocab_size")
         check.at_least(1, "T")
-        if not (
-            is_plain(self.pf_core, PFFieldCore)
-            and runs_as(self, NTransformerCoupler, "step")
-            and _builds_own_graphs(self)
-        ):
+        if _must_see_each_token(self):
             return self._step_through(state, hidden, logits)
 
         batch, length, cfg = check["B"], check["T"], self.pf_core.cfg
@@ -149,9 +145,12 @@ class NTransformerCoupler(nn.Module):
         Gamma = reading.Gamma.unflatten(0, (length, batch)).transpose(0, 1)
         gated = self.gate(logits.flatten(0, 1), Gamma.flatten(0, 1)).unflatten(0, (batch, length))
 
-        last = slice((length - 1) * batch, None)
-        state = self._conclude(fields[-1], graphs[last], _Reading(*[x[last] for x in reading]))
-        return CoupledSequence(state, gated, Gamma.detach(), graphs[last])
+        def last(x: Tensor) -> Tensor:
+            return x.unflatten(0, (length, batch))[-1]
+
+        graph = Graph(last(graphs.bits), last(graphs.degrees))
+        state = self._conclude(fields[-1], graph, _Reading(*[last(x) for x in reading]))
+        return CoupledSequence(state, gated, Gamma.detach(), graph)
 
     def segment_update(
         self,
@@ -179,13 +178,22 @@ class NTransformerCoupler(nn.Module):
         return {"F": field, "A": adjacency, "g": self.ime(field), **readings}
 
     def _step_through(self, state: State, hidden: Tensor, logits: Tensor) -> CoupledSequence:
-        """For a coupler whose update is hooked or overridden, and so has to see each token."""
         gated, summaries = [], []
         for h_t, z_base_t in zip(hidden.unbind(1), logits.unbind(1), strict=True):
             state, z_t, _ = self.step(state, h_t, z_base_t)
             gated.append(z_t)
             summaries.append(state["Gamma"])
         return CoupledSequence(state, torch.stack(gated, 1), torch.stack(summaries, 1), state["A"])
+
+
+def _must_see_each_token(coupler: NTransformerCoupler) -> bool:
+    """Whether a part has a hook, or an override, that a pass over all tokens would bypass."""
+    return (
+        any(has_hooks(module) for part in coupler.children() for module in part.modules())
+        or not runs_as(coupler.pf_core, PFFieldCore)
+        or not runs_as(coupler, NTransformerCoupler, "step")
+        or not _builds_own_graphs(coupler)
+    )
 
 
 def _builds_own_graphs(coupler: NTransformerCoupler) -> bool:

@@ -51,9 +51,10 @@ class PFIntrinsicMetricEngine(nn.Module):
         self.k = k
         self.metric_eps = metric_eps
         self.mlp = perceptron(2 * k, hidden, hidden, k * k)
-        for layer in self.mlp[::2]:
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
+        for layer in self.mlp:
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
 
     def forward(self, F_t: Tensor) -> Tensor:
         deviation, mean = torch.std_mean(F_t, dim=1)

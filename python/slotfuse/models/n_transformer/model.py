@@ -80,8 +80,9 @@ class NTransformersModel(nn.Module):
         state, logits, Gamma, edges = coupler(state, hidden, logits)
         tau = coupler.cfg.nti_tau
         if check["T"] >= tau:
-            # A hook may hold the gate's output; if none does, spare a copy of all the logits.
-            logits = logits if is_plain(coupler.gate, LogitGate) else logits.clone()
+            # Unless someone else may hold the logits, spare a copy of them all.
+            if not (is_plain(coupler, NTransformerCoupler) and is_plain(coupler.gate, LogitGate)):
+                logits = logits.clone()
             logits[:, -1] += coupler.segment_update(hidden[:, -tau:], Gamma[:, -tau:])
 
         scored = targets if y is None else F.pad(y[:, 1:], (0, 1), value=IGNORE_INDEX)

@@ -62,7 +62,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _gradients(ctx: Any, d_fields: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    d_drives = _backward(d_fields, *ctx.saved_tensors, ctx.retention, ctx.alpha)
+    bits, degrees = ctx.saved_tensors
+    d_drives = _backward(d_fields, bits, degrees, ctx.retention, ctx.alpha)
     return d_drives[0].clone(), d_drives, None, None, None
 
 

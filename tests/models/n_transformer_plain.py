@@ -1,0 +1,78 @@
+"""Small N-Transformers, and loops over `step` that run on the original too."""
+
+import torch
+import torch.nn.functional as F
+
+from slotfuse.models import n_transformer
+
+SMALL = {"d": 8, "vocab_size": 11, "r_gamma": 4, "J": 12, "k": 4, "K": 3, "nti_tau": 3}
+
+
+def small_model(package=n_transformer, **changes):
+    """The weights depend on their names alone, so that no recording has to hold them."""
+    cfg = package.NTCfg(**SMALL | {"noise_eps": 0.0} | changes)
+    lm = package.DummyDecoderOnlyLM(cfg.d, cfg.vocab_size)
+    model = package.NTransformersModel(lm, package.NTransformerCoupler(cfg), package.PFLosses())
+    for name, parameter in model.named_parameters():
+        scale = parameter.shape[-1] ** -0.5 if parameter.dim() == 2 and "emb" not in name else 1
+        parameter.data = 2 * scale * scrambled(sum(name.encode()), *parameter.shape)
+    return model
+
+
+def scrambled(salt, *shape):
+    """Values from -1 to 1 that are the same on every machine."""
+    index = torch.arange(torch.Size(shape).numel()) + salt
+    return ((index * index * 7919 + index * 104729) % 2003 / 1001 - 1).view(shape)
+
+
+def random_tokens(*shape, device="cpu"):
+    return torch.randint(SMALL["vocab_size"], shape).to(device)
+
+
+def state_of(coupler, field, adjacency=None):
+    adjacency = coupler.rebuild_graph(field) if adjacency is None else adjacency
+    return {"F": field, "A": adjacency, "g": coupler.ime(field)}
+
+
+def run_steps(model, tokens, field, adjacency=None):
+    """All that `step` returns for each token, and a loss on what has gradients."""
+    state, seen = state_of(model.coupler, field, adjacency), {}
+    hidden, logits = model.lm(tokens)
+    for t in range(tokens.shape[1]):
+        state, gated, logs = model.coupler.step(state, hidden[:, t], logits[:, t])
+        seen |= {f"{t} {name}": x for name, x in (state | {"logits": gated}).items()}
+        seen |= {f"{t} log {name}": x for name, x in logs.items()}
+    entries = torch.cat([x.flatten() for x in seen.values() if x.requires_grad])
+    loss = entries @ (0.5 + scrambled(0, len(entries)).to(entries))
+    return {name: x.detach() for name, x in seen.items()}, loss
+
+
+def plain_forward(model, tokens, targets, field):
+    """The logits and the two losses by their definitions, from `step` on one sample at a time."""
+    coupler, tau, rows, field_losses = model.coupler, model.coupler.cfg.nti_tau, [], []
+    for hidden, base, start in zip(*model.lm(tokens), field, strict=True):
+        state, logits, summaries = state_of(coupler, start[None]), [], []
+        for h_t, z_t in zip(hidden, base, strict=True):
+            state, gated, _ = coupler.step(state, h_t[None], z_t[None])
+            logits.append(gated[0])
+            summaries.append(state["Gamma"][0])
+        if len(hidden) >= tau:
+            segment = hidden[None, -tau:], torch.stack(summaries[-tau:])[None]
+            logits[-1] = logits[-1] + coupler.segment_update(*segment)[0]
+        rows.append(torch.stack(logits))
+
+        nodes, (i, j) = state["F"][0], state["A"][0].nonzero().T
+        variation = (nodes[i] - nodes[j]).norm(dim=-1).sum() / len(nodes) ** 2
+        pull = coupler.adapter_out(hidden[None, -1])[0].mean(0)
+        field_losses.append((variation + 1 - F.cosine_similarity(pull, nodes.mean(0), dim=0)) / 2)
+    logits = torch.stack(rows)
+    return (
+        logits,
+        F.cross_entropy(logits.transpose(1, 2), targets),
+        torch.stack(field_losses).mean(),
+    )
+
+
+def abridged(gradients):
+    """At most 64 entries of each, evenly spaced."""
+    return {name: x.flatten()[:: x.numel() // 64 + 1].clone() for name, x in gradients.items()}

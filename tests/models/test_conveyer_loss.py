@@ -1,0 +1,304 @@
+"""Conveyer's training loss."""
+
+from collections import Counter
+
+import pytest
+import torch
+from conveyer_plain import SWITCHES, noise_of, original_of, plain_loss, random_tokens, small_model
+from hypothesis import given
+from hypothesis import strategies as st
+from judging import assert_close
+from parity import LoRA, assert_all_close, recorded
+from replaying import ReplayedStep
+from torch.utils.checkpoint import checkpoint
+from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
+
+from slotfuse.cuda_graph import CapturedStep
+from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
+from slotfuse.models.conveyer.rollout import draw
+from slotfuse.nn import projections
+
+SHORT = RolloutSettings(
+    ticks=3, shortest_prompt=1, longest_prompt=8, corrupt_ticks=0.9, corrupt_slots=0.4
+)
+aten = torch.ops.aten
+
+
+def batch(rows=2, length=12, device="cpu"):
+    tokens = random_tokens(rows, length + 1, device=device)
+    targets = tokens[:, 1:].clone()
+    targets[1:, length // 2 :: 2] = -100
+    return tokens[:, :-1], targets
+
+
+def trained(model, tokens, targets, settings=SHORT):
+    return outcome(model, lambda: model(tokens, targets=targets, rollout=settings))
+
+
+def assert_follows_the_definition(model, plain_model, tokens, targets, tolerance=1e-4):
+    torch.manual_seed(5)
+    draws = draw(model, tokens, SHORT)
+    drawn = int(draws.start), draws.prompt_lengths, len(draws.corrupted), noise_of(model, draws)
+    expected = outcome(plain_model, lambda: plain_loss(plain_model, tokens, targets, *drawn))
+    actual = trained(model, tokens, targets)
+    # One of the two may reach a parameter, with a gradient of zero, that the other leaves out.
+    actual, expected = ({k: v for k, v in x.items() if v.any()} for x in (actual, expected))
+    assert_all_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_the_loss_equals_a_plain_loop_over_the_original(originals, device, switch):
+    model = small_model(**SWITCHES[switch]).to(device)
+    assert_follows_the_definition(model, original_of(model), *batch(device=device))
+
+
+@given(st.integers(1, 3), st.integers(1, 14), st.sampled_from(list(SWITCHES.values())))
+def test_the_loss_equals_a_plain_loop_at_any_size(rows, length, switch):
+    torch.manual_seed(length)
+    model = small_model(**switch).double()
+    assert_follows_the_definition(model, model, *batch(rows, length), tolerance=1e-6)
+
+
+def test_the_loss_equals_the_recording(device, backend):
+    recording = recorded("conveyer")
+    model = ConveyerDiffusionLM(ConveyerConfig(**recording["config"])).to(device).eval()
+    model.load_state_dict(recording["model_state"])
+    tokens, lengths = recording["tokens"].to(device), torch.tensor([6, 2], device=device)
+    options = {"rollout": RolloutSettings(ticks=4), "start_tick": 3, "prompt_lengths": lengths}
+    actual = outcome(model, lambda: model(tokens[:, :-1], targets=tokens[:, 1:], **options))
+    assert_all_close(actual, recording["loss_gradients"] | {"loss": recording["loss"]})
+
+
+def test_padding_the_products_as_on_a_gpu_changes_nothing(monkeypatch):
+    model, inputs = small_model(), batch()
+    expected = trained(model, *inputs)
+    monkeypatch.setitem(projections.COLUMN_ALIGNMENT, "cpu", 64)
+    assert_all_close(trained(model, *inputs), expected)
+
+
+def test_the_draws_have_the_authors_ranges_and_rates():
+    model = small_model(d_model=4, belt_size=16, front_conveyer_slots=16)
+    draws = [draw(model, random_tokens(4, 70), RolloutSettings()) for _ in range(300)]
+    starts, prompts, corrupted = (torch.stack(part) for part in list(zip(*draws, strict=True))[:3])
+    assert (starts.min(), starts.max(), prompts.min(), prompts.max()) == (1, 70 - 32, 6, 63)
+    struck = corrupted.flatten(2).any(-1)
+    assert not struck[:, 0].any()
+    assert struck[:, 1:].float().mean() == pytest.approx(0.35, abs=0.02)
+    assert corrupted[struck].float().mean() == pytest.approx(0.2, abs=0.01)
+    assert not draw(model.eval(), random_tokens(4, 70), RolloutSettings()).corrupted.any()
+
+
+def test_a_batch_of_padding_has_no_loss():
+    tokens, targets = batch()
+    assert not any(x.any() for x in trained(small_model(), tokens, targets * 0 - 100).values())
+
+
+def test_without_targets_come_the_causal_logits():
+    model, (tokens, _) = small_model(), batch()
+    assert torch.equal(model(tokens), model.forward_causal_and_cache(tokens, 1)[0])
+
+
+def test_the_loss_falls(device):
+    torch.manual_seed(0)
+    model = ConveyerDiffusionLM(small_model(n_layers=1, d_model=32).cfg).to(device)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(60):
+        tokens = (random_tokens(4, 1, device=device) + torch.arange(13, device=device)) % 5
+        losses.append(trained(model, tokens[:, :-1], tokens[:, 1:])["loss"])
+        optimizer.step()
+    assert losses[-1] < losses[0] / 4
+
+
+def test_reruns_and_second_backward_passes_are_bit_identical():
+    model, (tokens, targets) = small_model(dropout=0.2), batch()
+    first = trained(model, tokens, targets)
+    assert_all_close(trained(model, tokens, targets), first, 0)
+
+    def second_backward():
+        loss = model(tokens, targets=targets, rollout=SHORT)
+        loss.backward(retain_graph=True)
+        return loss
+
+    assert_all_close(outcome(model, second_backward), first, 0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("mode", ["reentrant", "not reentrant", "each block"])
+def test_checkpointing_changes_nothing(mode, dropout):
+    model, (tokens, targets) = small_model(dropout=dropout), batch()
+    expected = trained(model, tokens, targets)
+
+    def loss(_):
+        return model(tokens, targets=targets, rollout=SHORT)
+
+    model.cfg.grad_checkpointing = mode != "reentrant"
+    if mode == "each block":
+        actual = trained(model, tokens, targets)
+    else:
+        anchor = torch.zeros((), requires_grad=True)
+        actual = outcome(model, lambda: checkpoint(loss, anchor, use_reentrant=mode == "reentrant"))
+    assert_all_close(actual, expected, 1e-6)
+
+
+def test_checkpointing_replays_the_dropout_of_an_adapter():
+    model, inputs = small_model(), batch()
+    model.blocks[0].attn.proj = torch.nn.Sequential(torch.nn.Dropout(), model.blocks[0].attn.proj)
+    expected = trained(model, *inputs)
+    model.cfg.grad_checkpointing = True
+    assert_all_close(trained(model, *inputs), expected, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_stays_near_float32(device, dtype):
+    model, (tokens, targets) = small_model().to(device), batch(4, device=device)
+
+    def loss():
+        with torch.autocast(device.type, dtype):
+            return model(tokens, targets=targets, rollout=SHORT)
+
+    actual = outcome(model, loss)
+    assert actual["loss"].dtype == torch.float32
+    assert_all_close(actual, trained(model, tokens, targets), 12 * torch.finfo(dtype).eps)
+
+
+def test_the_loss_runs_in_bfloat16_and_in_inference_mode():
+    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch()
+    expected = trained(model, tokens, targets)["loss"]
+    torch.manual_seed(5)
+    with torch.inference_mode():
+        assert torch.equal(model(tokens, targets=targets, rollout=SHORT), expected)
+    assert_close(trained(model.bfloat16(), tokens, targets)["loss"], expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "name", ["blocks.0.attn.qkv", "blocks.1.ffn.w_up", "lm_head", "shift_head"]
+)
+def test_an_adapter_takes_effect(name):
+    model = small_model()
+    model.set_submodule(name, LoRA(model.get_submodule(name)))
+    assert_follows_the_definition(model, model, *batch())
+    assert model.get_submodule(name).lora_A.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    "name", ["blocks.0", "blocks.1.attn", "blocks.0.ffn", "blocks.1.norm1", "final_norm", "tok_emb"]
+)
+def test_a_hook_takes_effect(originals, name):
+    def halve(module, inputs, out):
+        return (out[0] / 2, out[1]) if isinstance(out, tuple) else out / 2
+
+    model = small_model()
+    original = original_of(model)
+    for each in model, original:
+        each.get_submodule(name).register_forward_hook(halve)
+    assert_follows_the_definition(model, original, *batch())
+
+
+def test_more_ticks_cast_no_more_weights_and_copy_no_more_prefixes():
+    model, (tokens, targets) = small_model(), batch()
+    weight_shapes = {p.shape for p in model.parameters() if p.dim() == 2 and len(p) > 7}
+
+    def copies(ticks):
+        def step():
+            with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+                loss = model(tokens, targets=targets, rollout=RolloutSettings(ticks=ticks))
+            loss.backward()
+
+        recorder = ReplayedStep(step, None, warmup=0)
+        recorder()
+        made = [(op.overloadpacket, x) for op, *_, x in recorder.recording if torch.is_tensor(x)]
+        casts = [x for op, x in made if op == aten._to_copy and x.shape in weight_shapes]
+        return len(casts), sum(op == aten.cat and 12 + 7 in x.shape for op, x in made)
+
+    assert copies(5) == copies(2)
+
+
+def test_a_tick_keeps_one_vocabulary_wide_tensor():
+    model, (tokens, targets), kept = small_model(), batch(), Counter()
+
+    def keep(x):
+        if x.shape[-1:] == (23,) and x.shape[0] in (2, 2 * 7):
+            kept[x.untyped_storage().data_ptr()] += 1
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        model(tokens, targets=targets, rollout=SHORT)
+    assert len(kept) == SHORT.ticks
+
+
+def test_a_training_step_can_be_replayed():
+    model, (tokens, targets) = small_model(), batch()
+
+    def step():
+        loss = model(tokens, targets=targets, rollout=SHORT)
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    check_replays(step, tokens, targets)
+
+
+def test_one_compiled_graph_serves_every_size(device):
+    model = small_model(n_layers=1).to(device)
+    batches = [random_tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
+    with torch._dynamo.config.patch(specialize_float=True):  # or it traces everything twice
+        check_compiles_once(model, batches, rollout=RolloutSettings(ticks=2, longest_prompt=14))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_it_compiles_with_checkpointing_and_idle_parameters(device, backend, compiler):
+    model = small_model(n_layers=1, grad_checkpointing=True, use_elastic_planning=False).to(device)
+    batches = [random_tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
+    check_compiles_once(model, batches, compiler, rollout=RolloutSettings(ticks=2))
+
+
+@pytest.mark.parametrize("ticks", [1, 2])
+@pytest.mark.parametrize("switch", ["default", "no thought", "no planning", "one slot"])
+def test_parameters_outside_the_loss_do_not_break_ddp(switch, ticks):
+    model = small_model(n_layers=1, **SWITCHES[switch])
+    check_trains_under_ddp(model, random_tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
+
+
+def test_a_second_derivative_is_refused():
+    model, (tokens, targets) = small_model(), batch()
+    model.lm_head = LoRA(model.lm_head)  # the fused cross-entropy would refuse first
+    loss = model(tokens, targets=targets, rollout=SHORT)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, model.m_init, create_graph=True)
+
+
+def test_bad_arguments_are_refused():
+    model, (tokens, targets) = small_model(), batch()
+    calls = {
+        "targets must have shape": lambda: model(tokens, targets=targets[:, 1:]),
+        "T must be at least 1": lambda: model(tokens[:, :0], targets=targets[:, :0]),
+        "start_tick must be an int from 1 to 12": lambda: model(tokens, targets, start_tick=0),
+        "prompt_lengths must have": lambda: model(tokens, targets, prompt_lengths=tokens[0]),
+        "ticks must be": lambda: RolloutSettings(ticks=0),
+        "shortest_prompt must be": lambda: RolloutSettings(longest_prompt=3),
+        "corrupt_slots must be": lambda: RolloutSettings(corrupt_slots=20),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("grad_checkpointing", [False, True])
+def test_a_captured_training_step_equals_eager(grad_checkpointing):
+    model = small_model(
+        d_model=64, spawn_noise_std=0.0, grad_checkpointing=grad_checkpointing
+    ).cuda()
+    settings = RolloutSettings(ticks=4, corrupt_ticks=0)
+
+    def step(tokens, targets, start, lengths):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(
+                tokens, targets, rollout=settings, start_tick=start, prompt_lengths=lengths
+            )
+        return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
+
+    captured = CapturedStep(step, torch.device("cuda"), warmup=2)
+    for start in torch.arange(1, 6, device="cuda"):
+        inputs = *batch(2, 25, "cuda"), start, torch.randint(9, (2,), device="cuda")
+        for actual, expected in zip(captured(*inputs), step(*inputs), strict=True):
+            assert_close(actual, expected, 1e-2)

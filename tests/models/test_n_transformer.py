@@ -1,0 +1,298 @@
+"""The N-Transformer over whole sequences."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from judging import assert_close
+from n_transformer_plain import SMALL, abridged, plain_forward, random_tokens, small_model, state_of
+from parity import LoRA, assert_all_close, gradients, recorded
+from replaying import ReplayedStep
+from torch.utils.checkpoint import checkpoint
+from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
+
+from slotfuse import use_backend
+from slotfuse.cuda_graph import CapturedStep
+from slotfuse.models.n_transformer import (
+    HuggingFaceLM,
+    NTCfg,
+    NTransformerCoupler,
+    NTransformersModel,
+    PFLosses,
+    recurrence,
+)
+from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+
+
+def trained(model, tokens):
+    return outcome(model, lambda: model(tokens[:, :-1], targets=tokens[:, 1:]))
+
+
+def assert_follows_the_definition(model, plain_model, tokens):
+    def plain_loss():
+        field = model.coupler.initial_state(len(tokens))["F"]
+        return sum(plain_forward(plain_model, tokens[:, :-1], tokens[:, 1:], field)[1:])
+
+    assert_all_close(trained(model, tokens), outcome(plain_model, plain_loss))
+
+
+def test_the_loss_equals_a_plain_loop_over_the_original(originals, device):
+    import n_transformer
+
+    model, original = small_model().to(device), small_model(n_transformer).to(device)
+    assert_follows_the_definition(model, original, random_tokens(2, 7, device=device))
+
+
+def test_the_logits_of_one_sample_equal_the_originals(originals):
+    import n_transformer
+
+    tokens, outputs = random_tokens(1, 6), []
+    for model in small_model(), small_model(n_transformer):
+        torch.manual_seed(1)
+        outputs.append(model(tokens))
+    assert_all_close(*outputs)
+
+
+def test_the_loss_equals_the_recording(device, backend):
+    recording, model = recorded("n_transformer"), small_model().to(device)
+    tokens, field = recording["tokens"].to(device), recording["field"].to(device)
+    model.coupler.initial_state = lambda *_, **__: state_of(model.coupler, field)
+    assert_close(model(tokens[:, :-1])["logits"], recording["logits"])
+    loss = model(tokens[:, :-1], targets=tokens[:, 1:])
+    assert_close(loss, recording["loss"])
+    assert_all_close(abridged(gradients(model, loss)), recording["loss_gradients"])
+
+
+@given(st.integers(1, 3), st.integers(1, 5), st.integers(2, 40), st.booleans())
+def test_a_sequence_equals_repeated_steps(batch, length, nodes, weighted):
+    torch.manual_seed(nodes)
+    model = small_model(J=nodes, K=min(3, nodes - 1), alpha=0.3).double()
+    coupler = model.coupler
+    coupler.pf_core.cfg.lambda_out = 0.3
+    start = coupler.initial_state(batch)
+    start["A"] = torch.rand_like(start["A"]) if weighted else start["A"]
+    tokens, results = random_tokens(batch, length), []
+    for run in coupler, coupler._step_through:
+        state, logits, Gamma, _ = run(start, *model.lm(tokens))
+        loss = logits.square().sum() + state["F"].sin().sum() + state["g"].sum()
+        results.append(state | {"logits": logits, "Gammas": Gamma} | gradients(model, loss))
+    assert_all_close(*results, 1e-6)
+
+
+def test_labels_give_the_originals_dict_and_the_same_loss():
+    model, tokens = small_model(), random_tokens(2, 6)
+    labels = tokens.masked_fill(tokens == 3, -100)
+    torch.manual_seed(5)
+    out = model(tokens, labels)
+    assert list(out) == ["logits", "loss", "loss_llm", "loss_pf"]
+    assert_close(out["loss_llm"], F.cross_entropy(out["logits"][:, :-1].mT, labels[:, 1:]))
+    assert out["loss"] == out["loss_llm"] + out["loss_pf"]
+    torch.manual_seed(5)
+    assert model(tokens, targets=F.pad(labels[:, 1:], (0, 1), value=-100)) == out["loss"]
+
+
+def test_no_logit_depends_on_later_tokens_or_other_samples():
+    model, tokens, logits = small_model(noise_eps=0.1), random_tokens(2, 6), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        logits.append(model(tokens)["logits"])
+        tokens[0, 4] = (tokens[0, 4] + 1) % SMALL["vocab_size"]
+    changed = (logits[0] != logits[1]).any(-1)
+    assert changed.tolist() == [[False] * 4 + [True] * 2, [False] * 6]
+
+
+def test_the_recurrence_has_right_derivatives():
+    inputs = [torch.randn(*shape, 1, 5, 2).double().requires_grad_() for shape in [(), (3,)]]
+
+    def fields(carried, drives):
+        return recurrence.evolve_field(carried, drives, -0.8, 0.3, 2)[0]
+
+    assert torch.autograd.gradcheck(fields, inputs, fast_mode=True)
+    torch.library.opcheck(torch.ops.slotfuse.evolve_field, (*inputs, -0.8, 0.3, 2))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(fields(*inputs).sum(), inputs, create_graph=True)
+    with use_backend("reference"):
+        assert torch.autograd.gradgradcheck(fields, inputs, fast_mode=True)
+
+
+def test_only_the_recurrence_grows_with_the_length_and_it_keeps_no_dense_matrix():
+    model = small_model(J=40)
+
+    def cost(length):
+        tokens, dense = random_tokens(2, length), []
+
+        def keep(x):
+            dense.append(x.numel() * (x.is_floating_point() and x.shape[-2:] == (40, 40)))
+            return x
+
+        recorder = ReplayedStep(lambda: model(tokens, targets=tokens).backward(), None, warmup=0)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            recorder()
+        model.zero_grad()
+        return len(recorder.recording), sum(dense)
+
+    assert cost(9) == cost(4)
+
+
+def test_the_loss_falls_around_a_transformer(device):
+    lm = SmallTransformer(SmallTransformerConfig(vocab_size=11, d_model=16, n_heads=2, n_layers=1))
+    model = NTransformersModel(lm, NTransformerCoupler(NTCfg(**SMALL | {"d": 16})), PFLosses()).to(
+        device
+    )
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(40):
+        tokens = (random_tokens(4, 1, device=device) + torch.arange(7, device=device)) % 5
+        losses.append(trained(model, tokens)["loss"])
+        optimizer.step()
+    assert losses[-1] < losses[0] / 4
+    assert model.coupler.gate.proj.weight.any()
+
+
+def test_it_wraps_a_hugging_face_model():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=8)
+    base, tokens = transformers.GPT2LMHeadModel(config).eval(), random_tokens(2, 6)
+    coupler = NTransformerCoupler(NTCfg(**SMALL | {"nti_tau": 64}))
+    model = NTransformersModel(HuggingFaceLM(base), coupler, PFLosses())
+    out, alone = model(tokens, tokens), base(tokens, labels=tokens)
+    assert_close(out["logits"], alone.logits)  # the gate starts closed
+    assert_close(out["loss_llm"], alone.loss)
+    assert_close(base.lm_head(model.lm(tokens)[0]), alone.logits)
+    assert all(x.any() for x in gradients(base, out["loss"]).values())
+    with pytest.raises(TypeError, match="wrap a Hugging Face model in HuggingFaceLM"):
+        NTransformersModel(base, coupler, PFLosses())(tokens)
+
+
+@pytest.mark.parametrize("name", ["adapter_out.proj", "introspect.aligner.0", "gate.proj"])
+def test_an_adapter_takes_effect(name):
+    model = small_model()
+    model.coupler.set_submodule(name, LoRA(model.coupler.get_submodule(name)))
+    assert_follows_the_definition(model, model, random_tokens(2, 5))
+    assert model.coupler.get_submodule(name).lora_A.weight.grad.any()
+
+
+@pytest.mark.parametrize("change", ["hooked core", "hooked gate", "own graph", "own measure"])
+def test_hooks_and_overrides_take_effect(originals, change):
+    import n_transformer
+
+    models = small_model(), small_model(n_transformer)
+    ring = (torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0))[None]
+    for coupler in (model.coupler for model in models):
+        if change == "hooked core":
+            coupler.pf_core.register_forward_hook(lambda _, __, out: (out[0].tanh(), out[1]))
+        elif change == "hooked gate":
+            coupler.gate.register_forward_hook(lambda _, __, out: out.tanh())
+        elif change == "own graph":
+            coupler.rebuild_graph = lambda field: ring.expand(len(field), -1, -1)
+        else:
+            coupler.integrator.connectivity = lambda adjacency: adjacency.mean((1, 2))
+    assert_follows_the_definition(*models, random_tokens(2, 5))
+
+
+def test_a_hook_on_a_part_sees_each_token():
+    model, scores = small_model(), []
+    model.coupler.integrator.register_forward_hook(lambda _, __, out: scores.append(out[2]))
+    model(random_tokens(2, 5))
+    assert torch.stack(scores).shape == (5, 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reruns_and_checkpointing_change_nothing(reentrant):
+    model, tokens = small_model(noise_eps=0.1), random_tokens(2, 6)
+    expected, anchor = trained(model, tokens), torch.zeros((), requires_grad=True)
+
+    def loss(_):
+        return model(tokens[:, :-1], targets=tokens[:, 1:])
+
+    actual = outcome(model, lambda: checkpoint(loss, anchor, use_reentrant=reentrant))
+    assert_all_close(actual, expected, 0)
+
+
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
+def test_low_precision_stays_near_float32(device, precision):
+    # On a complete graph, rounding cannot change an edge.
+    model, tokens = small_model(K=11).to(device), random_tokens(4, 6, device=device)
+    expected = trained(model, tokens)
+    model = model if precision == "autocast" else model.bfloat16()
+
+    def loss():
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "autocast"):
+            return model(tokens[:, :-1], targets=tokens[:, 1:])
+
+    assert_all_close(outcome(model, loss), expected, 0.1)
+
+
+def test_a_training_step_can_be_replayed():
+    model, tokens = small_model(noise_eps=0.1), random_tokens(2, 6)
+
+    def step():
+        loss = model(tokens, targets=tokens)
+        return loss, *torch.autograd.grad(loss, list(model.lm.parameters()))
+
+    check_replays(step, tokens)
+
+
+def test_one_compiled_graph_serves_every_size(device):
+    batches = [random_tokens(*shape, device=device) for shape in [(3, 6), (5, 10)]]
+    with torch._dynamo.config.patch(specialize_float=True):  # or it traces everything twice
+        check_compiles_once(small_model(noise_eps=0.1).to(device), batches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_it_compiles_on_each_backend(device, backend, compiler):
+    batches = [random_tokens(*shape, device=device) for shape in [(3, 6), (5, 10)]]
+    check_compiles_once(small_model(noise_eps=0.1).to(device), batches, compiler)
+
+
+@pytest.mark.parametrize("length", [2, 5])
+def test_parameters_outside_the_loss_get_no_gradient_and_do_not_break_ddp(length):
+    model, tokens = small_model(), random_tokens(2, length)
+    alone = outcome(model, lambda: model(tokens, targets=tokens))
+    assert "coupler.lca.params.beta" not in alone
+    assert ("coupler.nti.proj.0.weight" in alone) == (length >= SMALL["nti_tau"])
+    check_trains_under_ddp(model, tokens)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_built_on_the_meta_device_loads_and_runs(assign):
+    model, tokens = small_model(), random_tokens(2, 5)
+    with torch.device("meta"):
+        late = small_model()
+    assert late(tokens.to("meta"), targets=tokens.to("meta")).shape == ()
+    if not assign:
+        late.to_empty(device="cpu")
+    late.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
+    assert_all_close(trained(late, tokens), trained(model, tokens), 0)
+
+
+def test_bad_arguments_are_refused():
+    model, tokens = small_model(), random_tokens(2, 5)
+    narrow = NTransformersModel(small_model(d=6).lm, model.coupler, model.losses)
+    calls = {
+        "pass y or targets, got both": lambda: model(tokens, tokens, targets=tokens),
+        "y must have shape": lambda: model(tokens, tokens[:, 1:]),
+        "T must be at least 1": lambda: model(tokens[:, :0]),
+        r"hidden must have shape \[B=2, T, d=8\]": lambda: narrow(tokens),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.gpu
+def test_a_captured_training_step_equals_eager():
+    model = small_model(J=256, k=16, K=16).cuda()
+    field = torch.randn(2, 256, 16, device="cuda")
+    model.coupler.initial_state = lambda *_, **__: state_of(model.coupler, field)
+
+    def step(tokens):
+        loss = model(tokens, targets=tokens)
+        return loss.detach(), *torch.autograd.grad(loss, list(model.lm.parameters()))
+
+    captured = CapturedStep(step, torch.device("cuda"), warmup=2)
+    for tokens in random_tokens(5, 2, 9, device="cuda"):
+        assert_all_close(dict(enumerate(captured(tokens))), dict(enumerate(step(tokens))))
