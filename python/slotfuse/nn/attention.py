@@ -104,7 +104,7 @@ def attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> T
         return out[None]
 
     # Cut T into blocks as long as the longest document. A block sees itself and the one before.
-    block = torch.sym_min(documents.longest, torch.sym_max(length, 1))
+    block = min(documents.longest, max(length, 1))
     blocks = (length + block - 1) // block
     starts = torch.arange(blocks, device=q.device)[:, None] * block
     queries = (starts + torch.arange(block, device=q.device)).clamp_max(length - 1)

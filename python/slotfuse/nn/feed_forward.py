@@ -10,7 +10,7 @@ from torch import Tensor
 from slotfuse.nn.projections import PackedLinear, Projection
 
 
-@dataclass(frozen=True)
+@dataclass
 class GatedFeedForward:
     """``down(silu(gate(x)) * up(x))``, made from ``fuse(gate, up)`` and ``fuse(down)``."""
 

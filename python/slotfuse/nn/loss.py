@@ -49,36 +49,42 @@ def _sum_over_chunks(
     hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int, for_hidden: bool, for_weight: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The summed loss and the gradients asked for. Rows of `weight` past `vocab` are padding."""
-    dtype, tokens = wide_dtype(hidden), hidden.shape[0]
-    chunks = min(-(-vocab // _COLUMNS_PER_CHUNK), _MAX_CHUNKS)
-    columns = torch.arange(weight.shape[0], device=weight.device)
+    tokens, chunks = hidden.shape[0], min(-(-vocab // _COLUMNS_PER_CHUNK), _MAX_CHUNKS)
     losses, d_hidden, d_weight = [], [], None
     with without_autocast(hidden):
         for chunk in range(chunks):
             rows = slice(chunk * tokens // chunks, (chunk + 1) * tokens // chunks)
             counts = targets[rows, None] != IGNORE_INDEX  # [n, 1]
-            wanted = targets[rows, None] * counts  # [n, 1]
-            logits = F.linear(hidden[rows], weight)
-            if weight.shape[0] > vocab:
-                logits.masked_fill_(columns >= vocab, -torch.inf)
-            log_probs = logits.log_softmax(-1, dtype=dtype)
-            losses.append(-torch.where(counts, log_probs[:, :vocab].gather(1, wanted), 0).sum())
-            if not (for_hidden or for_weight):
-                continue
+            wanted = targets[rows, None] * counts
+            loss, d_logits = _score(hidden[rows], weight, wanted, vocab, for_hidden or for_weight)
+            losses.append(torch.where(counts, loss, 0).sum())
             # Ignored rows are zeroed on the narrow side of each product.
-            d_logits = _minus_one_hot(log_probs.exp_(), wanted, columns).to(hidden.dtype)
-            if for_hidden:
+            if d_logits is not None and for_hidden:
                 d_hidden.append((d_logits @ weight) * counts)
-            if for_weight:
+            if d_logits is not None and for_weight:
                 part = d_logits.T @ (hidden[rows] * counts)
-                d_weight = part.to(dtype) if d_weight is None else d_weight.add_(part)
+                d_weight = part.to(loss.dtype) if d_weight is None else d_weight.add_(part)
+            del d_logits  # or it would outlive the making of the next chunk's
     return torch.stack(losses).sum(), torch.cat(d_hidden) if for_hidden else None, d_weight
 
 
-def _minus_one_hot(probs: Tensor, wanted: Tensor, columns: Tensor) -> Tensor:
+def _score(
+    hidden: Tensor, weight: Tensor, wanted: Tensor, vocab: int, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's loss, ``[n, 1]``, and its gradient in the logits."""
+    logits, columns = F.linear(hidden, weight), torch.arange(weight.shape[0], device=weight.device)
+    if weight.shape[0] > vocab:
+        logits.masked_fill_(columns >= vocab, -torch.inf)
+    log_probs = logits.log_softmax(-1, dtype=wide_dtype(logits))
+    loss = -log_probs[:, :vocab].gather(1, wanted)
+    if not with_gradient:
+        return loss, None
+    probs = log_probs.exp_()
     if torch.compiler.is_compiling():
-        return probs - (columns == wanted).to(probs.dtype)  # fuses, where a scatter would not
-    return probs.scatter_(1, wanted, probs.gather(1, wanted) - 1)
+        d_logits = probs - (columns == wanted).to(probs.dtype)  # fuses, where a scatter would not
+    else:
+        d_logits = probs.scatter_(1, wanted, torch.expm1(-loss))
+    return loss, d_logits.to(hidden.dtype)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -63,7 +63,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type)
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen: torch 2.11 cannot trace a call to a frozen one
 class PackedLinear:
     """Several linear maps of one input as a single matrix product. Made by `pack`."""
 

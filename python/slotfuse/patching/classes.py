@@ -8,7 +8,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
 
-Recipe = tuple[type[nn.Module], type[nn.Module], frozenset[str], tuple[str, ...]]
+Recipe = tuple[type, type, frozenset[str], tuple[str, ...]]
 """Our class, the module's own, the methods replaced, and the attributes attached."""
 
 

@@ -1,5 +1,7 @@
 """`patch` and `unpatch`."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -51,7 +53,7 @@ def patch(model: nn.Module) -> PatchReport:
 def unpatch(model: nn.Module) -> list[str]:
     """Give each patched module its own class back, and return their names."""
     _check("unpatch", model)
-    patched: dict[str, nn.Module] = {
+    patched: dict[str, Any] = {
         name: module for name, module in model.named_modules() if isinstance(module, Patched)
     }
     for name, module in patched.items():
