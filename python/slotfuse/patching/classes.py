@@ -27,7 +27,8 @@ def swap(
 ) -> None:
     """Make `module` an instance of both its class and `ours`, with our `replaced` methods."""
     vars(module).update(attached)
-    module.__class__ = _combined((ours, type(module), replaced, tuple(attached)))
+    recipe: Recipe = ours, type(module), replaced, tuple(attached)
+    module.__class__ = _combined(recipe)
 
 
 def swap_back(module: Any) -> None:
