@@ -20,7 +20,7 @@ class Chunks:
 
     def split(self, tokens: Tensor) -> Tensor:
         """[B, T, ...] -> [B, chunks, CHUNK, ...]"""
-        count = torch.sym_max((self.length + CHUNK - 1) // CHUNK, 1)
+        count = max((self.length + CHUNK - 1) // CHUNK, 1)
         padding = count * CHUNK - self.length
         if torch.compiler.is_compiling() or padding:
             tokens = _padded(tokens, padding)
