@@ -71,11 +71,7 @@ def gpu_codes(nvcc: str) -> list[str]:
 
 
 def ninja_path(path: str | Path) -> str:
-    return re.sub(r"[$ :]", r"$\g<0>", str(Path(path).resolve()))
-
-
-def ninja_words(*words: str) -> str:
-    return shlex.join(words).replace("$", "$$")
+    return re.sub(r"[ :]", r"$\g<0>", str(Path(path).resolve()))
 
 
 class BuildWithNinja(build_ext):
@@ -90,14 +86,12 @@ class BuildWithNinja(build_ext):
         targets += [f"-gencode=arch={c},code={c}" for c in CODES if c not in machine_code]
         headers = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 
-        lines = [NINJA_RULES.format(nvcc=ninja_words(NVCC))]
+        lines = [NINJA_RULES.format(nvcc=shlex.quote(NVCC))]
         depends = " ".join(map(ninja_path, ext.depends))
         objects = [f"{Path(source).name}.o" for source in ext.sources]
         for source, output in zip(ext.sources, objects, strict=True):
             lines.append(f"build {output}: compile {ninja_path(source)} | {depends}")
-            lines.append(
-                f"  flags = {ninja_words(*targets if source.endswith('.cu') else headers)}"
-            )
+            lines.append(f"  flags = {shlex.join(targets if source.endswith('.cu') else headers)}")
         library = ninja_path(self.get_ext_fullpath(ext.name))
         lines.append(f"build {library}: link {' '.join(objects)}\n")
 

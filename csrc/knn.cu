@@ -64,7 +64,7 @@ __device__ void tile_cosines(const Units<W>& units, int64_t sample, int first, i
   const auto* plane = reinterpret_cast<const Pack<W>*>(units.data) + sample * units.width * packs;
   const int low = min(tile_node(tile, 0) / kPack, packs - 1);
   const int high = min(tile_node(tile, kPack) / kPack, packs - 1);
-#pragma unroll 4
+#pragma unroll 2  // 4 spills registers on sm_100 and sm_120
   for (int feature = 0; feature < units.width; ++feature, plane += packs) {
     const Pack<W> own = plane[first / kPack];
     const Pack<W> others[] = {plane[low], plane[high]};

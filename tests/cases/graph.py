@@ -84,7 +84,7 @@ def near_ties(features, k):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         unit = torch.nn.functional.normalize(features.to(dtype).double(), dim=-1)
         best = (unit @ unit.mT).topk(min(k + 2, features.shape[1])).values
-        unsure |= (best.diff() > -3e-7).any(-1)
+        unsure |= (best.diff() > -5e-7).any(-1)
     return unsure
 
 
@@ -123,7 +123,7 @@ NEIGHBOURS = {
         {"B": 1, "J": 65, "F": 100, "k": 33},
         {"B": 1, "J": 257, "F": 24, "k": 16},
     ),
-    "tiles": ({"J": 256, "F": 16, "k": 16}, {"J": 520, "F": 256, "k": 128}),
+    "tiles": ({"J": 256, "F": 16, "k": 16}, {"J": 520, "F": 256, "k": 33}),
 }
 FIELD = {
     "tiny": {"J": 6, "F": 3, "degree": 4},

@@ -114,6 +114,19 @@ def test_one_node_has_no_second_eigenvalue():
         algebraic_connectivity(Graph.from_dense(isolated(1)[None]))
 
 
+@pytest.mark.gpu
+def test_thousands_of_graphs_without_waiting_for_the_device(backend):
+    features = torch.randn(2048, 256, 16, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        graph = knn_graph(features, 16)
+        connectivity = algebraic_connectivity(graph)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = second_eigenvalue(graph[::64].adjacency(torch.bool))
+    assert_accurate(connectivity[::64].cpu(), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("J", "kinds"), [(10, 200), (17, 200), (24, 200), (64, 5)])
 def test_start_vectors_that_nearly_miss_the_eigenvector(J, kinds, solve):
