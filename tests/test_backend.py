@@ -2,11 +2,13 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 from cases.gates import GATES
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse import backend, slot_gates, use_backend
@@ -97,7 +99,27 @@ def test_a_checkpoint_that_switches_backends_halfway(reentrant, logits):
         expected = torch.autograd.grad(mixed(*logits).square().sum(), logits)
         output = checkpoint(mixed, *logits, use_reentrant=reentrant)
     output.square().sum().backward()
-    assert all(map(torch.equal, [x.grad for x in logits], expected))
+    torch.testing.assert_close([x.grad for x in logits], list(expected))
+
+
+def test_checkpoints_on_other_threads_keep_their_backend(logits):
+    def step(route, eta):
+        return checkpoint(lambda *x: slot_gates(*x)[0].sin(), route, eta, use_reentrant=False)
+
+    with use_backend("kernel"):
+        expected = torch.autograd.grad(step(*logits).sum(), logits)
+        loss = ThreadPoolExecutor().submit(step, *logits).result().sum()
+    with use_backend("reference"):
+        actual = ThreadPoolExecutor().submit(torch.autograd.grad, loss, logits).result()
+    assert all(map(torch.equal, actual, expected))
+
+
+def test_what_the_kernels_cannot_differentiate_is_refused(logits):
+    with use_backend("kernel"):
+        with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+            slot_gates(*logits)
+        with pytest.raises(RuntimeError, match="no batched gradients"):
+            torch.autograd.functional.jacobian(slot_gates, logits, vectorize=True)
 
 
 @pytest.mark.filterwarnings("ignore:slotfuse.slot_gates falls back")

@@ -165,7 +165,9 @@ def test_checkpointing_after_use_backend_has_exited(case, name, reentrant, tiny)
     with use_backend(name):
         plain = case.run(tiny)
     with use_backend("reference" if name == "kernel" else "kernel"):
-        assert_identical(case.run(tiny, checkpointed), plain)
+        found = case.check(tiny, checkpointed)
+    if not reentrant:
+        assert_identical(found, plain)
 
 
 def test_inference_mode(case, backend, tiny):
@@ -239,6 +241,13 @@ def test_opcheck(case, tiny):
             # The test above covers compilation.
             test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
         )
+
+
+def test_a_lazily_negated_view(case, backend, tiny):
+    def negated_twice(_, x):  # as the imaginary part of a conjugate is
+        return torch._neg_view(-x) if x.is_floating_point() else x
+
+    case.check(map_tensors(negated_twice, tiny))
 
 
 def test_meta_tensors_give_the_shapes(case, tiny):

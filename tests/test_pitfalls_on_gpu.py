@@ -68,7 +68,8 @@ def test_more_than_two_billion_elements(case):
     if torch.cuda.mem_get_info()[0] < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
     inputs = usual_inputs(case)
-    largest = max(x.numel() for x in case.run(inputs).values() if x.ndim and len(x) == 2)
+    tensors = [*case.run(inputs).values(), *(inputs[k] for k in case.batched if k in inputs)]
+    largest = max(x.numel() for x in tensors if x is not None and x.shape[:1] == (2,))
     check_last_sample_of(case, inputs, 2**31 // largest + 2)
 
 

@@ -3,17 +3,14 @@
 Boundary b holds the state before a chunk, and b + 1 the state after it. Each chunk first stores
 its own part of the later one, all chunks at once. `carry` then adds up the parts along each
 sequence. Gradients go the other way through the same boundaries.
-
-Packed sequence n starts at chunk `cu_seqlens[n] // chunk + n`. That leaves room for all earlier
-ones, so grids and buffers follow from shapes alone, and no offset is read on the host.
+`Sequences` says where packed sequences lie.
 """
-
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from slotfuse.sequences import Sequences
 from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, view
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile, store_tile
 
@@ -21,29 +18,9 @@ _CARRY_ELEMENTS = 256
 _ZEROING_PROGRAMS, _ZEROING_BLOCK = 256, 1024
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """How the tokens of one call are cut into sequences and chunks."""
-
-    batch: int
-    length: int
-    cu_seqlens: Tensor | None
-    chunk: int
-
-    @property
-    def count(self) -> int:
-        return self.batch if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
-
-    @property
-    def chunks(self) -> int:
-        if self.cu_seqlens is None:
-            return self.batch * ceil_div(self.length, self.chunk)
-        return self.length // self.chunk + self.count
-
-    @property
-    def arguments(self) -> tuple[View | None, int, int]:
-        """A kernel's `cu_seqlens, T, N`."""
-        return view(self.cu_seqlens), self.length, self.count
+def sequence_arguments(sequences: Sequences) -> tuple[View | None, int, int]:
+    """A kernel's `cu_seqlens, T, N`."""
+    return view(sequences.cu_seqlens), sequences.length, sequences.total
 
 
 @triton.jit
@@ -174,11 +151,11 @@ def carry(
     tiles = ceil_div(n_slots, slots) * (ceil_div(width, cols) + ceil_div(second_width, cols))
     launch(
         _carry_kernel,
-        sequences.count * groups * tiles,
+        sequences.total * groups * tiles,
         decays.device,
         *map(view, (*first, *(second or (None, None, None)))),
         decays,
-        *sequences.arguments,
+        *sequence_arguments(sequences),
         CHUNK=sequences.chunk,
         G=groups,
         M=n_slots,
@@ -217,4 +194,11 @@ def zero_outside(sequences: Sequences, *outputs: Tensor) -> None:
     rows = tuple((x, x.numel() // sequences.length) for x in outputs)
     programs = min(ceil_div(outputs[0].numel(), _ZEROING_BLOCK), _ZEROING_PROGRAMS)
     device = outputs[0].device
-    launch(_zero_outside_kernel, programs, device, rows, *sequences.arguments, BLOCK=_ZEROING_BLOCK)
+    launch(
+        _zero_outside_kernel,
+        programs,
+        device,
+        rows,
+        *sequence_arguments(sequences),
+        BLOCK=_ZEROING_BLOCK,
+    )

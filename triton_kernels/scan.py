@@ -16,13 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slotfuse.triton_kernels.chunks import Sequences, carry, locate_chunk, zero_outside
+from slotfuse.sequences import Sequences
+from slotfuse.triton_kernels.chunks import carry, locate_chunk, sequence_arguments, zero_outside
 from slotfuse.triton_kernels.launch import ceil_div, launch, padded, triton_dtype, view
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile, store_tile
 
 _ELEMENTS_PER_WARP = 1024
-_CHUNK = 128
-# An H100 has 132 multiprocessors; with about a warp for each, one pass beats three launches.
+# About a warp for each of an H100's 132 multiprocessors. More chunks would only add two launches.
 _ENOUGH_PROGRAMS = 128
 
 
@@ -174,7 +174,7 @@ def _run(
             leaving.device,
             *map(view, (*tensors, start, end)),
             decays,
-            *sequences.arguments,
+            *sequence_arguments(sequences),
             M=n_slots,
             D=width,
             SLOTS=slots,
@@ -186,28 +186,27 @@ def _run(
         )
 
     entering, leaving = with_head(entering), with_head(leaving)
-    busy = sequences.length <= 2 * _CHUNK or sequences.batch * blocks >= _ENOUGH_PROGRAMS
+    busy = sequences.length <= 2 * sequences.chunk or sequences.batch * blocks >= _ENOUGH_PROGRAMS
     if busy and sequences.cu_seqlens is None:
         step_through(entering, leaving, None, None)
         return
-    boundaries = leaving.new_empty(sequences.chunks + sequences.count, *leaving.shape[1:])
+    boundaries = leaving.new_empty(sequences.boundaries, *leaving.shape[1:])
     decays = leaving.new_empty(len(boundaries), 1, n_slots)
     reverse = kernel is _backward_kernel
     start, end = (boundaries[1:], boundaries) if reverse else (boundaries, boundaries[1:])
-    step_through(None, end, decays, _CHUNK)
+    step_through(None, end, decays, sequences.chunk)
     carry(sequences, decays, (entering, boundaries, leaving), reverse=reverse)
-    step_through(start, None, None, _CHUNK)
+    step_through(start, None, None, sequences.chunk)
 
 
 def forward(
     gates: Tensor,
     values: Tensor,
     initial: Tensor | None,
-    cu_seqlens: Tensor | None,
+    sequences: Sequences,
     slots: Tensor,
     final: Tensor,
 ) -> None:
-    sequences = Sequences(gates.shape[0], gates.shape[1], cu_seqlens, _CHUNK)
     zero_outside(sequences, slots)
     _run(_forward_kernel, (gates, values, slots), initial, final, sequences)
 
@@ -218,13 +217,12 @@ def backward(
     slots: Tensor,
     d_slots: Tensor | None,
     d_final: Tensor | None,
-    cu_seqlens: Tensor | None,
+    sequences: Sequences,
     d_gates: Tensor,
     d_values: Tensor,
     d_initial: Tensor,
 ) -> None:
     batch, length, n_slots, width = slots.shape
-    sequences = Sequences(batch, length, cu_seqlens, _CHUNK)
     tile = _tile(n_slots, width)
     parts = d_gates.new_empty(batch, length, ceil_div(width, tile[1]), n_slots)  # one per block
     zero_outside(sequences, parts, d_values)

@@ -1,15 +1,17 @@
 """The choice between an op's kernel and its PyTorch reference."""
 
+import inspect
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal, get_args
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Backend = Literal["auto", "kernel", "reference"]
 
@@ -18,7 +20,6 @@ Toolkit = Callable[[torch.device], str | None]
 
 _HAS_TRITON = find_spec("triton") is not None
 _INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-_NO_BACKWARD = -1  # the graph task id outside a backward pass
 
 
 def _checked(name: str, source: str) -> str:
@@ -29,9 +30,8 @@ def _checked(name: str, source: str) -> str:
 
 # Module globals, because torch.compile traces and guards those and cannot trace a ContextVar.
 _backend = _checked(os.environ.get("SLOTFUSE_BACKEND") or "auto", "SLOTFUSE_BACKEND")
-_chosen_in_task = _NO_BACKWARD
-# (autograd sequence number, the backend in force until then), oldest first.
-_switches: deque[tuple[int, str]] = deque(maxlen=4096)
+_chosen_inside: object = None  # the checkpoint, if any, whose own code chose `_backend`
+_backend_around: WeakKeyDictionary[object, str] = WeakKeyDictionary()  # each checkpoint's forward
 _warned: set[tuple[str, str]] = set()
 
 
@@ -42,48 +42,43 @@ def use_backend(name: Backend) -> Iterator[None]:
     ``"auto"`` takes a kernel wherever one applies, ``"kernel"`` raises where none does, and
     ``"reference"`` always runs plain PyTorch. ``SLOTFUSE_BACKEND`` sets the default.
     """
-    global _chosen_in_task
-    outer_backend, outer_task = _backend, _chosen_in_task
-    _switch(_checked(name, "use_backend: name"))
-    if not torch.compiler.is_compiling():
-        _chosen_in_task = torch._C._current_graph_task_id()
+    global _backend, _chosen_inside
+    current_backend()  # lets a checkpoint around this block note its own backend first
+    outer = _backend, _chosen_inside
+    _backend, _chosen_inside = _checked(name, "use_backend: name"), _running_checkpoint()
     try:
         yield
     finally:
-        _switch(outer_backend)
-        _chosen_in_task = outer_task
-
-
-def _switch(name: str) -> None:
-    global _backend
-    if not torch.compiler.is_compiling() and not _inside_checkpoint():
-        _switches.append((torch.autograd._get_sequence_nr(), _backend))
-    _backend = name
-
-
-def _inside_checkpoint() -> bool:
-    """Whether this code belongs to a checkpoint, which makes its switches again by itself."""
-    if torch._C._current_graph_task_id() != _NO_BACKWARD:
-        return True
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+        _backend, _chosen_inside = outer
 
 
 def current_backend() -> str:
     """The backend in force.
 
-    An op called during a backward pass is a checkpoint recomputing its forward. It has to save the
-    same tensors as the first time, so it gets the backend under which the running node was made.
+    A checkpoint's recomputation must save the same tensors as its forward did. So it gets the
+    backend of that forward, whichever block it runs in.
+    """
+    checkpoint = _running_checkpoint()
+    if checkpoint is None or checkpoint is _chosen_inside:
+        return _backend
+    return _backend_around.setdefault(checkpoint, _backend)
+
+
+def _running_checkpoint() -> object:
+    """What identifies the non-reentrant checkpoint whose forward or recomputation this is, if any.
+
+    PyTorch has no interface for that, but both passes' hooks close over the same frame object.
     """
     if torch.compiler.is_compiling():
-        return _backend
-    if torch._C._current_graph_task_id() in (_NO_BACKWARD, _chosen_in_task):
-        return _backend
-    node = torch._C._current_autograd_node()
-    if node is None:
-        return _backend
-    made_at = node._sequence_nr()
-    return next((backend for until, backend in _switches if made_at < until), _backend)
+        return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents if "frame" in cells else None
 
 
 def gpu_obstacle(device: torch.device) -> str | None:
@@ -118,8 +113,10 @@ def takes_kernel(
     if backend == "reference" or tensor.is_meta or (backend == "auto" and not tensor.is_cuda):
         return False
     reason = toolkit(tensor.device) or limit
-    if reason is None and torch._C._are_functorch_transforms_active():
-        reason = "the kernels do not run under torch.func transforms"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        reason = reason or "the kernels serve neither torch.func nor forward-mode differentiation"
+    if torch.jit.is_tracing():
+        reason = reason or "torch.jit.trace cannot record the kernels"
     if reason is None:
         return True
     if backend == "kernel":

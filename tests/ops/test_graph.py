@@ -72,7 +72,6 @@ def test_a_fresh_process_loads_it_with_weights_only_and_starts_nothing(graph):
     torch.save({"graph": graph.to("cpu")}, file)
     script = """
 import io, sys, torch, slotfuse
-from slotfuse import Graph
 graph = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=True)["graph"]
 assert not {"triton", "slotfuse._cuda"} & set(sys.modules) and not torch.cuda.is_initialized()
 print(graph.edge_counts().tolist())

@@ -149,6 +149,19 @@ def test_a_new_length_compiles_nothing(case, backend, device):
         case.check(case.inputs(device, T=64, **SMALL), compiled)
 
 
+@pytest.mark.slow
+def test_an_export_takes_any_length(case, backend, device):
+    class Module(torch.nn.Module):
+        def forward(self, inputs):
+            return case.op(**inputs)
+
+    inputs, length = case.inputs(device, T=20, **SMALL), {1: torch.export.Dim.DYNAMIC}
+    shapes = {name: length if name in token_names(case) else None for name in inputs}
+    exported = torch.export.export(Module(), (inputs,), dynamic_shapes=(shapes,)).module()
+    for tokens in (5, 32, 50):
+        case.check(case.inputs(device, T=tokens, **SMALL), lambda **inputs: exported(inputs))
+
+
 def test_a_long_scan_takes_the_chunked_path(device):
     with use_backend("kernel"):
         SCAN.check(SCAN.inputs(device, T=261, D=2, **SMALL))
@@ -199,6 +212,11 @@ def test_float16_values_of_300(case, backend, device):
 def test_bad_offsets_are_refused(case, sizes, offsets, error, message):
     with pytest.raises(error, match=message):
         case.op(**case.inputs("cpu", **{"B": 1, "T": 4} | sizes), cu_seqlens=offsets)
+
+
+def test_a_group_must_be_a_process_group(case):
+    with pytest.raises(TypeError, match="group must be a ProcessGroup, got int"):
+        case.op(**case.inputs("cpu"), group=2)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import log_keep_floor
-from slotfuse.triton_kernels.chunks import Sequences, carry, zero_outside
+from slotfuse.sequences import Sequences
+from slotfuse.triton_kernels.chunks import carry, sequence_arguments, zero_outside
 from slotfuse.triton_kernels.gsa.backward import query_kernel, token_kernel
 from slotfuse.triton_kernels.gsa.forward import output_kernel, own_states_kernel
 from slotfuse.triton_kernels.launch import Constants, gates_view, launch, padded, view
@@ -24,10 +25,9 @@ class Call(NamedTuple):
     v: Tensor
     write: Tensor
     log_keep: Tensor
-    cu_seqlens: Tensor | None
+    sequences: Sequences
     scale: float
     read_before_write: bool
-    chunk: int
 
 
 class Saved(NamedTuple):
@@ -86,23 +86,20 @@ def _settings(
     )
 
 
-def _plan(call: Call, wide: torch.dtype) -> tuple[Sequences, Settings]:
-    batch, length, groups, key_width = call.k.shape
+def _settings_of(call: Call, wide: torch.dtype) -> Settings:
+    *_, groups, key_width = call.k.shape
     sizes = (call.q.shape[2] // groups, groups, call.write.shape[-1], key_width, call.v.shape[3])
     products = arithmetic(call.q.dtype, wide)
-    settings = _settings(sizes, call.read_before_write, call.chunk, wide, products)
-    return Sequences(batch, length, call.cu_seqlens, call.chunk), settings
+    return _settings(sizes, call.read_before_write, call.sequences.chunk, wide, products)
 
 
-def _per_chunk(
-    kernel: Any, call: Call, sequences: Sequences, settings: Settings, warps: int, *args: Any
-) -> None:
+def _per_chunk(kernel: Any, call: Call, settings: Settings, warps: int, *args: Any) -> None:
     launch(
         kernel,
-        sequences.chunks * call.k.shape[2],
+        call.sequences.chunks * call.k.shape[2],
         call.q.device,
         *args,
-        *sequences.arguments,
+        *sequence_arguments(call.sequences),
         S=settings,
         num_warps=int(warps),
         num_stages=1,
@@ -116,8 +113,8 @@ def forward(
     final: tuple[Tensor, Tensor],
     saved: Saved,
 ) -> None:
-    sequences, settings = _plan(call, saved.decays.dtype)
-    plan = (call, sequences, settings, settings.warps)
+    sequences, settings = call.sequences, _settings_of(call, saved.decays.dtype)
+    plan = (call, settings, settings.warps)
     q, k, v, *states = map(view, (call.q, call.k, call.v, *saved.states))
     gates = gates_view(call.write), gates_view(call.log_keep)
 
@@ -139,8 +136,8 @@ def backward(
     d_gates: Tensor,
     d_initial: tuple[Tensor, Tensor],
 ) -> None:
-    sequences, settings = _plan(call, saved.decays.dtype)
-    plan = (call, sequences, settings)
+    sequences, settings = call.sequences, _settings_of(call, saved.decays.dtype)
+    plan = (call, settings)
     d_scores, *d_states = map(torch.empty_like, (saved.probs, *saved.states))
     d_write, d_log_keep = d_gates.unbind()
     k, v, key_states, value_states = map(view, (call.k, call.v, *saved.states))

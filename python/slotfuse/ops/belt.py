@@ -57,6 +57,8 @@ def belt_shift(
         given = "clamp_mask" if clamp_values is None else "clamp_values"
         raise ValueError(f"belt_shift: clamp_values and clamp_mask go together, got only {given}")
     if clamp_values is not None and clamp_mask is not None:
+        if isinstance(clamp_values, Tensor) and not clamp_values.ndim:  # which promotes nothing
+            clamp_values = clamp_values.to(e.dtype)
         clamp_values = _broadcast("clamp_values", clamp_values, e.shape)
         clamp_mask = _broadcast("clamp_mask", clamp_mask, shift_prob.shape)
         check.tensor("clamp_values", clamp_values, "B S D")

@@ -11,15 +11,14 @@ from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.context_parallel import exchange_states
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.ops.sequences import (
-    boundary_count,
     check_sequences,
     check_state_pair,
     per_sequence,
-    sequence_count,
 )
 from slotfuse.ops.slot_attention import MAX_HEADS_PER_GROUP, check_heads, slot_limit
 from slotfuse.precision import operand_dtype, wide_dtype
 from slotfuse.reference import gated_slot_attention as reference
+from slotfuse.sequences import Sequences
 
 CHUNK = 32
 
@@ -152,16 +151,17 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns out, the final keys and values, and then what the backward reads."""
     wide, n_slots = wide_dtype(q, write, log_keep, keys, values), write.shape[-1]
-    operand, boundaries = operand_dtype(q.dtype, wide), boundary_count(q, cu_seqlens, CHUNK)
+    operand = operand_dtype(q.dtype, wide)
+    sequences = Sequences(q.shape[0], q.shape[1], cu_seqlens, CHUNK)
     out = q.new_empty(*q.shape[:3], v.shape[3])
-    final = _new_state(k, v, sequence_count(q, cu_seqlens), n_slots, wide)
-    states = _new_state(k, v, boundaries, n_slots, operand)
-    decays = q.new_empty(boundaries, k.shape[2], n_slots, dtype=wide)
+    final = _new_state(k, v, sequences.total, n_slots, wide)
+    states = _new_state(k, v, sequences.boundaries, n_slots, operand)
+    decays = q.new_empty(sequences.boundaries, k.shape[2], n_slots, dtype=wide)
     probs = q.new_empty(*q.shape[:3], n_slots, dtype=operand)
     if holds_data(out):
         from slotfuse.triton_kernels.gsa import launchers
 
-        call = launchers.Call(q, k, v, write, log_keep, cu_seqlens, scale, read_before_write, CHUNK)
+        call = launchers.Call(q, k, v, write, log_keep, sequences, scale, read_before_write)
         launchers.forward(call, (keys, values), out, final, launchers.Saved(states, decays, probs))
     return out, *final, *states, decays, probs
 
@@ -210,15 +210,16 @@ def _backward(
     read_before_write: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns dq, dk, dv, [d_write, d_log_keep] for each head, and those of the initial state."""
+    sequences = Sequences(q.shape[0], q.shape[1], cu_seqlens, CHUNK)
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     d_gates = decays.new_empty(2, *k.shape[:3], write.shape[-1])
-    d_initial = _new_state(k, v, sequence_count(q, cu_seqlens), write.shape[-1], decays.dtype)
+    d_initial = _new_state(k, v, sequences.total, write.shape[-1], decays.dtype)
     if holds_data(dq):
         from slotfuse.triton_kernels.gsa import launchers
 
         if d_out is None:
             d_out = v.new_zeros(v.shape[3]).expand(*q.shape[:3], -1)
-        call = launchers.Call(q, k, v, write, log_keep, cu_seqlens, scale, read_before_write, CHUNK)
+        call = launchers.Call(q, k, v, write, log_keep, sequences, scale, read_before_write)
         saved = launchers.Saved((key_states, value_states), decays, probs)
         launchers.backward(call, saved, d_out, (d_keys, d_values), dq, dk, dv, d_gates, d_initial)
     return dq, dk, dv, d_gates, *d_initial

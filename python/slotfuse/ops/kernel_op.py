@@ -33,7 +33,8 @@ def kernel_op(
     `backward` launches through another kernel op.
 
     Eager calls go straight to the function or its autograd Function, which skips the dispatcher.
-    Under compilation, dispatch modes and tensor subclasses, they go through the registered op.
+    Compilation, dispatch modes, tensor subclasses and lazily negated views, whose memory holds the
+    other sign, go through the registered op.
     """
 
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
@@ -51,7 +52,7 @@ def kernel_op(
             needs_grad = False
             for arg in args:
                 if isinstance(arg, Tensor):
-                    if type(arg) not in (Tensor, Parameter):
+                    if type(arg) not in (Tensor, Parameter) or arg.is_neg():
                         return registered(*args)
                     needs_grad |= arg.requires_grad
             return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)
@@ -71,13 +72,14 @@ def _attach_autograd(
         save(ctx, inputs, output)
 
     def first_derivative(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        given = [gradient for gradient in gradients if gradient is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(given[0]):
             raise RuntimeError(
-                f"{name}: the kernel has no second derivative; for create_graph=True, "
+                f"{name}: the kernel has no second derivative and takes no batched gradients; "
                 "run the forward pass under slotfuse.use_backend('reference')"
             )
-        if all(gradient is None for gradient in gradients):
-            return (None,) * len(ctx.needs_input_grad)
         return backward(ctx, *gradients)
 
     # A Function with its own setup_context would bind a signature on every call.

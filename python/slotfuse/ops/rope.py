@@ -33,7 +33,7 @@ def rope(
     check = Arguments("rope")
     _check(check, q, k, cos, sin, positions)
     if takes_kernel(check.op, q, limit=_limit(check)):
-        return _rotate(q, k, cos, sin, positions, False)
+        return _rotate(q, k, cos.detach(), sin.detach(), positions, False)
     return reference.rope(q, k, cos, sin, positions)
 
 
@@ -58,7 +58,7 @@ def rms_norm_rope(
     check.optional("k_weight", k_weight, "D")
     eps = checked_eps(check.op, eps, q, k)
     if takes_kernel(check.op, q, limit=_limit(check)):
-        return _norm_forward(q, k, q_weight, k_weight, cos, sin, positions, eps)
+        return _norm_forward(q, k, q_weight, k_weight, cos.detach(), sin.detach(), positions, eps)
     return reference.rms_norm_rope(q, k, q_weight, k_weight, cos, sin, positions, eps)
 
 
@@ -90,14 +90,14 @@ def _limit(check: Arguments) -> str | None:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, _, cos, sin, positions, ctx.inverse = inputs
+    _, _, cos, sin, positions, _ = inputs
     ctx.save_for_backward(cos, sin, positions)
 
 
 def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> tuple[Tensor | None, ...]:
     """The transpose of a rotation is the rotation back."""
     cos, sin, positions = ctx.saved_tensors
-    q_back, k_back = _rotate(*_both(d_q, d_k), cos, sin, positions, not ctx.inverse)
+    q_back, k_back = _rotate(*_both(d_q, d_k), cos, sin, positions, True)
     return None if d_q is None else q_back, None if d_k is None else k_back, *[None] * 4
 
 

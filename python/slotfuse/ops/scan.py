@@ -10,12 +10,14 @@ from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.context_parallel import exchange_states
 from slotfuse.ops.kernel_op import holds_data, kernel_op
-from slotfuse.ops.sequences import check_sequences, per_sequence, sequence_count
+from slotfuse.ops.sequences import check_sequences, per_sequence
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import scan as reference
 from slotfuse.reference.chunks import running_product
+from slotfuse.sequences import Sequences
 
 MAX_SLOTS = 512
+CHUNK = 128
 
 
 def gated_scan(
@@ -85,11 +87,12 @@ def _forward(
     gates: Tensor, values: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     slots = values.new_empty(*gates.shape, values.shape[-1])
-    final = _new_state(slots, cu_seqlens, wide_dtype(gates, values, initial))
+    sequences, wide = _sequences(slots, cu_seqlens), wide_dtype(gates, values, initial)
+    final = slots.new_empty(sequences.total, *slots.shape[2:], dtype=wide)
     if holds_data(slots):
         from slotfuse.triton_kernels import scan
 
-        scan.forward(gates, values, initial, cu_seqlens, slots, final)
+        scan.forward(gates, values, initial, sequences, slots, final)
     return slots, final
 
 
@@ -104,15 +107,16 @@ def _backward(
     wide: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_gates, d_values = gates.new_empty(gates.shape, dtype=wide), values.new_empty(values.shape)
-    d_initial = _new_state(slots, cu_seqlens, wide)
+    sequences = _sequences(slots, cu_seqlens)
+    d_initial = slots.new_empty(sequences.total, *slots.shape[2:], dtype=wide)
     if holds_data(d_gates):
         from slotfuse.triton_kernels import scan
 
         scan.backward(
-            gates, values, slots, d_slots, d_final, cu_seqlens, d_gates, d_values, d_initial
+            gates, values, slots, d_slots, d_final, sequences, d_gates, d_values, d_initial
         )
     return d_gates, d_values, d_initial
 
 
-def _new_state(slots: Tensor, cu_seqlens: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return slots.new_empty(sequence_count(slots, cu_seqlens), *slots.shape[2:], dtype=dtype)
+def _sequences(slots: Tensor, cu_seqlens: Tensor | None) -> Sequences:
+    return Sequences(slots.shape[0], slots.shape[1], cu_seqlens, CHUNK)

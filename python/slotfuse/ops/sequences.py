@@ -12,6 +12,8 @@ def check_sequences(
     check: Arguments, cu_seqlens: Tensor | None, group: ProcessGroup | None = None
 ) -> None:
     """Check `cu_seqlens` against the sizes B and T, and bind N, the number of sequences."""
+    if group is not None and not isinstance(group, ProcessGroup):
+        raise TypeError(f"{check.op}: group must be a ProcessGroup, got {type(group).__name__}")
     if cu_seqlens is None:
         check.sizes["N"] = check["B"]
         return
@@ -45,14 +47,3 @@ def per_sequence(check: Arguments, name: str, state: Tensor, layout: str) -> Ten
     """Check a state that is `layout` or one of those per sequence, and return the latter."""
     check.tensor(name, state, layout, f"N {layout}")
     return state.expand(check["N"], *state.shape) if state.ndim == len(layout.split()) else state
-
-
-def sequence_count(tokens: Tensor, cu_seqlens: Tensor | None) -> int:
-    return tokens.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-
-
-def boundary_count(tokens: Tensor, cu_seqlens: Tensor | None, chunk: int) -> int:
-    """Room for the state before each chunk and after each sequence, from shapes alone."""
-    if cu_seqlens is None:
-        return tokens.shape[0] * ((tokens.shape[1] + chunk - 1) // chunk + 1)
-    return tokens.shape[1] // chunk + 2 * sequence_count(tokens, cu_seqlens)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from slotfuse.sequences import Sequences
+
 CHUNK = 16
 
 
@@ -15,12 +17,14 @@ class Chunks:
     Padding is zero, which both scans take as a token that leaves the state alone.
     """
 
-    def __init__(self, length: int) -> None:
-        self.length = length
+    def __init__(self, sequences: Sequences) -> None:
+        self.length, self.sequences = sequences.length, sequences.total
 
     def split(self, tokens: Tensor) -> Tensor:
         """[B, T, ...] -> [B, chunks, CHUNK, ...]"""
         count = max((self.length + CHUNK - 1) // CHUNK, 1)
+        if torch.compiler.is_exporting():
+            count += 2  # an export is specialised on any size that could be 1, as count - 1 could
         padding = count * CHUNK - self.length
         if torch.compiler.is_compiling() or padding:
             tokens = _padded(tokens, padding)
@@ -43,16 +47,12 @@ class Chunks:
 
 
 class PackedChunks(Chunks):
-    """Chunks of sequences packed along T, each starting on a chunk of its own.
+    """Chunks of sequences packed along T, laid out as `Sequences` says."""
 
-    Sequence n starts at chunk ``cu_seqlens[n] // CHUNK + n``, which leaves room for every earlier
-    one. So the number of chunks follows from the shapes, and no offset is read on the host.
-    """
-
-    def __init__(self, length: int, cu_seqlens: Tensor) -> None:
-        super().__init__(length)
+    def __init__(self, layout: Sequences, cu_seqlens: Tensor) -> None:
+        super().__init__(layout)
+        length, sequences, count = layout.length, layout.total, layout.chunks
         offsets = cu_seqlens.long().clamp(0, length)
-        sequences, count = offsets.shape[0] - 1, length // CHUNK + offsets.shape[0] - 1
 
         def arange(size: int) -> Tensor:
             return torch.arange(size, device=offsets.device)
@@ -91,8 +91,9 @@ class PackedChunks(Chunks):
         return entering.where(starts, after.roll(1, 1)), after[0, self.last_chunk]
 
 
-def chunks_of(length: int, cu_seqlens: Tensor | None) -> Chunks:
-    return Chunks(length) if cu_seqlens is None else PackedChunks(length, cu_seqlens)
+def chunks_of(tokens: Tensor, cu_seqlens: Tensor | None) -> Chunks:
+    sequences = Sequences(tokens.shape[0], tokens.shape[1], cu_seqlens, CHUNK)
+    return Chunks(sequences) if cu_seqlens is None else PackedChunks(sequences, cu_seqlens)
 
 
 def running_product(factors: Tensor, dim: int, size: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.chunks import CHUNK, chunks_of
+from slotfuse.reference.chunks import CHUNK, Chunks, chunks_of
 from slotfuse.reference.slot_attention import slot_attention
 
 
@@ -25,17 +25,19 @@ def gated_slot_attention(
     read_before_write: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = wide_dtype(q, write, log_keep, keys, values)
+    chunks = chunks_of(q, cu_seqlens)
     if write.ndim == 3:
         write, log_keep = write[:, :, None], log_keep[:, :, None]
     if keys is None or values is None:
-        rows = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        keys, values = (x.new_zeros(rows, write.shape[-1], *x.shape[2:]) for x in (k, v))
+        keys, values = (
+            x.new_zeros(chunks.sequences, write.shape[-1], *x.shape[2:]) for x in (k, v)
+        )
     wide = [x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)]
     if q.shape[1] == 1 and cu_seqlens is None:
         out, keys, values = _step(wide, scale, read_before_write)
     else:
         with without_autocast(q):
-            out, keys, values = _chunked(wide, cu_seqlens, scale, read_before_write)
+            out, keys, values = _chunked(wide, chunks, scale, read_before_write)
     return out.to(q.dtype), keys, values
 
 
@@ -47,9 +49,8 @@ def _step(inputs: list[Tensor], scale: float, before: bool) -> tuple[Tensor, Ten
 
 
 def _chunked(
-    inputs: list[Tensor], cu_seqlens: Tensor | None, scale: float, before: bool
+    inputs: list[Tensor], chunks: Chunks, scale: float, before: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    chunks = chunks_of(inputs[0].shape[1], cu_seqlens)
     q, k, v, write, log_keep = (chunks.split(x) for x in inputs[:5])  # [B, N, C, heads, width]
     heads, groups, sets = q.shape[3], k.shape[3], write.shape[3]
 

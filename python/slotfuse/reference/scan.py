@@ -11,11 +11,10 @@ def gated_scan(
     gates: Tensor, values: Tensor, initial: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     dtype = wide_dtype(gates, values, initial)
-    chunks = chunks_of(values.shape[1], cu_seqlens)
+    chunks = chunks_of(values, cu_seqlens)
     write, tokens = chunks.split(gates.to(dtype)), chunks.split(values.to(dtype))
     if initial is None:
-        rows = values.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        initial = tokens.new_zeros(rows, gates.shape[-1], values.shape[-1])
+        initial = tokens.new_zeros(chunks.sequences, gates.shape[-1], values.shape[-1])
 
     # kept[t, m, j]: what is left before token t of what slot m held before token j, for t, j <= C.
     places = torch.arange(CHUNK + 1, device=values.device)
