@@ -114,10 +114,12 @@ def test_an_unusable_path_is_found_before_training(path, monkeypatch, capsys):
     assert f"cannot save to {path}:" in error_line(capsys)
 
 
-def test_saving_follows_a_link():
+def test_saving_follows_a_link_and_keeps_the_files_permissions():
+    Path("run.pt").touch(mode=0o600)
     Path("latest.pt").symlink_to("run.pt")
     run_to("latest.pt")
     assert Path("latest.pt").is_symlink()
+    assert Path("run.pt").stat().st_mode & 0o777 == 0o600
     assert torch.load("run.pt")["step"] == 2
 
 

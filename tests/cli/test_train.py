@@ -67,6 +67,18 @@ def test_the_full_size_has_the_authors_settings(model):
     assert differing - {"max_len", "max_seq_len", "d"} == {"vocab_size"}
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_the_full_size_runs_under_bf16_autocast(model, tmp_path, monkeypatch, capsys):
+    options = {"size": "full", "batch_size": 1, "seq_len": 4, "sample_bytes": 3}
+    options["text"] = tmp_path / "text"
+    options["text"].write_text("abcdefg " * 8)
+    assert train(model, **options) == 0
+    in_float32 = held_out_loss(capsys.readouterr().out)
+    monkeypatch.setattr("slotfuse.training.step.gpu_obstacle", lambda device: None)
+    assert train(model, **options) == 0
+    assert held_out_loss(capsys.readouterr().out) == pytest.approx(in_float32, abs=0.02)
+
+
 def test_a_terminal_gets_a_bar(monkeypatch, capsys):
     terminal = io.StringIO()
     terminal.isatty = lambda: True

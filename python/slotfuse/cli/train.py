@@ -89,6 +89,8 @@ def _summary(run: Run, options: Namespace) -> dict[str, str]:
         "backend": _backends(run),
         "steps": f"{settings.steps}, each on {settings.batch_size} x {settings.seq_len} bytes",
     }
+    if options.compile:
+        lines["compile"] = "in the first step, which can take minutes"
     if options.resume is not None:
         lines["resume"] = f"{options.resume} at step {run.step}"
         if run.text_changed:

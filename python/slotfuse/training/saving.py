@@ -1,6 +1,7 @@
 """Writing a checkpoint so that its path always holds a whole one."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,10 @@ def save_atomically(contents: dict[str, Any], path: str) -> None:
             file.write(serialised.getbuffer())
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(Path(path).resolve())
+        target = Path(path).resolve()
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
 
 
 @contextmanager

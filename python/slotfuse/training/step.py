@@ -1,5 +1,6 @@
 """One optimizer step, eager or compiled, on one process or many."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -58,6 +59,7 @@ class TrainingStep:
         compiled: bool,
     ) -> None:
         self._device, self._loss_options = world.device, loss_options
+        self.captured = compiled and not world.distributed and world.device.type == "cuda"
         self._forward: Callable[..., Tensor] = model
         if compiled:
             self._forward = torch.compile(
@@ -81,12 +83,13 @@ class TrainingStep:
             betas=(0.9, 0.95),
             weight_decay=_WEIGHT_DECAY,
             fused=True,
-            capturable=world.device.type == "cuda",
+            capturable=self.captured,
         )
-        self.captured = compiled and not world.distributed and world.device.type == "cuda"
-        self._take: Callable[[Tensor], Tensor] = (
-            CapturedStep(self._update, world.device) if self.captured else self._update
-        )
+        self._take: Callable[[Tensor], Tensor] = self._update
+        if self.captured:
+            # AdamW would object to the steps that warm up before the capture.
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+            self._take = CapturedStep(self._update, world.device)
 
     def __call__(self, windows: Tensor, lr: float) -> Tensor:
         """Update the weights from `windows`, and return the loss before the update."""
