@@ -39,6 +39,14 @@ def test_ticks_on_part_of_the_belt_equal_the_originals(originals, active_slots):
     assert_same_ticks(model, original_of(model), random_tokens(2, 9), **options)
 
 
+def test_ticks_under_autocast_have_the_originals_dtypes(originals):
+    model, tokens = small_model(), random_tokens(2, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (run_ticks(each, tokens)[0] for each in (model, original_of(model)))
+    assert {n: x.dtype for n, x in ours.items()} == {n: x.dtype for n, x in theirs.items()}
+    assert_all_close(ours, theirs, 0.05)
+
+
 def test_ticks_equal_the_recording(device, backend):
     recording = recorded("conveyer")
     model = ConveyerDiffusionLM(ConveyerConfig(**recording["config"])).to(device)

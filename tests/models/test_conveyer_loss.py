@@ -15,6 +15,7 @@ from with_pytorch import check_compiles_once, check_replays, check_trains_under_
 
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
+from slotfuse.models.conveyer.prefix import Prefix
 from slotfuse.models.conveyer.rollout import draw
 from slotfuse.nn import projections
 
@@ -258,12 +259,11 @@ def test_parameters_outside_the_loss_do_not_break_ddp(switch, ticks):
     check_trains_under_ddp(model, random_tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
 
 
-def test_a_second_derivative_is_refused():
-    model, (tokens, targets) = small_model(), batch()
-    model.lm_head = LoRA(model.lm_head)  # the fused cross-entropy would refuse first
-    loss = model(tokens, targets=targets, rollout=SHORT)
+def test_a_prefix_with_room_refuses_a_second_derivative():
+    keys, values, k, v = (torch.randn(1, 3, 2, 4, requires_grad=True) for _ in range(4))
+    out = Prefix.with_room(keys, values, 3).read(k, v, torch.mul)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(loss, model.m_init, create_graph=True)
+        torch.autograd.grad(out.sum(), k, create_graph=True)
 
 
 def test_bad_arguments_are_refused():

@@ -349,7 +349,7 @@ def _causal_mask(length: int, known: int, device: torch.device) -> Tensor:
 
 
 def _check_range(name: str, value: int, least: int, most: int) -> None:
-    if not isinstance(value, int | torch.SymInt) or not least <= value <= most:
+    if isinstance(value, float) or not least <= value <= most:
         raise ValueError(
             f"ConveyerDiffusionLM: {name} must be an int from {least} to {most}, got {value!r}"
         )

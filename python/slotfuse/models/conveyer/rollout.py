@@ -50,13 +50,13 @@ def draw(
     ticks = settings.ticks if settings.ticks <= length else length
     if start_tick is None:
         # Leave room for the front to reach the end on the last tick.
-        latest = torch.sym_max(1, length - ticks - model.front_slots)
+        latest = max(1, length - ticks - model.front_slots)
         start_tick = torch.randint(1, latest + 1, (), device=device)
     elif not isinstance(start_tick, Tensor):
         start_tick = torch.full((), start_tick, device=device)
     if prompt_lengths is None:
-        shortest = torch.sym_min(settings.shortest_prompt, length)
-        longest = torch.sym_min(settings.longest_prompt, length)
+        shortest = min(settings.shortest_prompt, length)
+        longest = min(settings.longest_prompt, length)
         prompt_lengths = torch.randint(shortest, longest + 1, (batch,), device=device)
 
     chance = settings.corrupt_ticks if model.training else 0.0
