@@ -26,9 +26,10 @@ def pack(edges: Tensor) -> Tensor:
     """Boolean ``[..., J]`` to int32 ``[..., W]``, lowest bit first."""
     nodes = edges.shape[-1]
     words = word_count(nodes)
-    padded = torch.nn.functional.pad(edges, (0, words * WORD_BITS - nodes))
+    # Widened first: Inductor's C++ for padding a boolean tensor does not compile.
+    padded = torch.nn.functional.pad(edges.int(), (0, words * WORD_BITS - nodes))
     shifts = torch.arange(WORD_BITS, dtype=torch.int32, device=edges.device)
-    return (padded.unflatten(-1, (words, WORD_BITS)).int() << shifts).sum(-1, dtype=torch.int32)
+    return (padded.unflatten(-1, (words, WORD_BITS)) << shifts).sum(-1, dtype=torch.int32)
 
 
 def unpack(bits: Tensor, nodes: int, dtype: torch.dtype) -> Tensor:
