@@ -157,3 +157,14 @@ def test_a_checkpoint_of_format_1_still_resumes(capsys):
     resumed = trained("run.pt", resume=stored, text="text", steps=61)
     assert held_out_loss(capsys.readouterr().out) < 0.2
     assert resumed["optimizer_state"]["embed.weight"]["step"] == 61
+
+
+def test_forgetting_resume_loses_no_earlier_run(capsys):
+    first = run_to("run.pt", steps=3, save_every=1)
+    second = run_to("run.pt", steps=2, save_every=1)
+    assert "first copied to" in capsys.readouterr().out
+    run_to("run.pt", steps=1)
+    run_to("run.pt", steps=2, resume="./run.pt")
+    assert sorted(map(str, Path().glob("run*"))) == ["run.old1.pt", "run.old2.pt", "run.pt"]
+    assert_same_state(torch.load("run.old1.pt"), first)
+    assert_same_state(torch.load("run.old2.pt"), second)

@@ -71,8 +71,9 @@ def _save(run: Run, path: str) -> None:
     for name, weight in contents["model_state"].items():
         if not weight.isfinite().all():
             raise Diverged(f"training diverged by step {run.step}: {name} is not finite")
-    if run.world.rank == 0:
-        save_atomically(contents, path)
+    if run.world.rank == 0 and (kept := save_atomically(contents, path, supersedes=run.saved_in)):
+        run.world.say(f"{path} did not come from this run, so it was first copied to {kept}")
+    run.saved_in = path
 
 
 @contextmanager

@@ -49,6 +49,7 @@ class Run:
         self.settings = _settings(recipe, chosen, world, saved)
         self.text = Text(self.settings.text, self.settings.seq_len)
         self.text_changed = False
+        self.saved_in = resume  # the file that holds an earlier state of this run
         with seeded(self.settings.seed, torch.device("cpu")):
             model = recipe.build(self.settings) if saved is None else recipe.load(saved.path)
         # Scoring and sampling call methods other than forward, which a sharded model cannot serve.

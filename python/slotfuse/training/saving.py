@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ def check_writable(path: str) -> None:
         draft.touch()
 
 
-def save_atomically(contents: dict[str, Any], path: str) -> None:
-    """Write beside `path`, and rename once the bytes are on disk."""
+def save_atomically(contents: dict[str, Any], path: str, supersedes: str | None) -> Path | None:
+    """Write beside `path`, and rename once the bytes are on disk.
+
+    A file at `path` other than `supersedes` is first copied to a free name, which is returned.
+    """
     # Writing to a file itself, torch.save would hide a full disk behind an error of its own.
     serialised = BytesIO()
     torch.save(contents, serialised)
@@ -33,10 +37,15 @@ def save_atomically(contents: dict[str, Any], path: str) -> None:
             file.write(serialised.getbuffer())
             file.flush()
             os.fsync(file.fileno())
-        target = Path(path).resolve()
+        target, kept = Path(path).resolve(), None
         if target.exists():
             shutil.copymode(target, draft)
+            if target.stat().st_size and not (supersedes and Path(supersedes).resolve() == target):
+                names = (target.with_suffix(f".old{number}{target.suffix}") for number in count(1))
+                kept = next(name for name in names if not name.exists())
+                shutil.copy2(target, kept)
         draft.replace(target)
+    return kept
 
 
 @contextmanager
