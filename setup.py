@@ -57,16 +57,19 @@ def gpu_codes(nvcc: str) -> list[str]:
     listed = re.findall(r"\d+", output_of(nvcc, "--list-gpu-code"))
     known = sorted({int(number) for number in listed if int(number) >= OLDEST_ARCHITECTURE})
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if not wanted:
+    if wanted in ("", "All", "Common"):
         # Code for x.0 runs on every x.y, and the driver compiles the PTX for cards yet to come.
         majors = [number for number in known if number % 10 == 0]
         return [*(f"sm_{number}" for number in majors), f"compute_{OLDEST_ARCHITECTURE}"]
     for name, numbers in NAMED_ARCHITECTURES.items():
         wanted = wanted.replace(name, numbers)
-    codes = set()
+    codes: set[str] = set()
     for major, minor, ptx in re.findall(r"(\d+)\.(\d)[af]?(\+PTX)?", wanted):
-        if int(major + minor) >= OLDEST_ARCHITECTURE:
-            codes |= {f"sm_{major}{minor}", *([f"compute_{major}{minor}"] if ptx else [])}
+        number = int(major + minor)
+        if number in known:
+            codes |= {f"sm_{number}", *([f"compute_{number}"] if ptx else [])}
+        elif number >= OLDEST_ARCHITECTURE:  # newer than this nvcc, so left to the driver
+            codes.add(f"compute_{OLDEST_ARCHITECTURE}")
     return sorted(codes)
 
 

@@ -10,11 +10,11 @@ namespace slotfuse {
 // In the order of DTYPES in extension.py.
 enum class Dtype { Float32, BFloat16, Float16, Float64, Int32, Int64, Bool, UInt8 };
 
-// Contiguous device memory of up to three dimensions.
+// Contiguous device memory of up to four dimensions.
 struct Tensor {
   void* data;
   Dtype dtype;
-  int64_t sizes[3];
+  int64_t sizes[4];
 
   template <typename T>
   T* as() const {
@@ -42,6 +42,16 @@ void normalized_laplacian(Stream, Tensor adjacency, Tensor scales, Tensor laplac
 void normalized_laplacian_backward(Stream, Tensor adjacency, Tensor scales, Tensor d_laplacian,
                                    Tensor column_sums, Tensor d_adjacency);
 void laplacian_apply(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor y);
+// y = source + retention x + alpha L x. A source without data is zero.
+void laplacian_update(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor source,
+                      double retention, double alpha, Tensor y);
+
+// Each tensor but unit is a stack of T, and the floating ones are wide. The caller has filled in
+// the first of fields, and the last of d_drives.
+void evolve_field(Stream, Tensor drives, double retention, double alpha, int k, Tensor unit,
+                  Tensor fields, Tensor bits, Tensor degrees);
+void evolve_field_backward(Stream, Tensor bits, Tensor degrees, Tensor d_fields, double retention,
+                           double alpha, Tensor d_drives);
 
 // x [B,J,F] and mean [B] share a dtype. norms and row_sums [B,J] are wide, and so is terms [B],
 // the divisor of the mean.

@@ -13,10 +13,10 @@ struct type_caster<slotfuse::Tensor> {
   bool load(handle source, bool) {
     if (!isinstance<tuple>(source)) return false;
     const auto fields = reinterpret_borrow<tuple>(source);
-    if (fields.size() < 2 || fields.size() > 5) return false;
+    if (fields.size() < 2 || fields.size() > 6) return false;
     value = {reinterpret_cast<void*>(fields[0].cast<uintptr_t>()),
              static_cast<slotfuse::Dtype>(fields[1].cast<int>()),
-             {1, 1, 1}};
+             {1, 1, 1, 1}};
     for (size_t field = 2; field < fields.size(); ++field) {
       value.sizes[field - 2] = fields[field].cast<int64_t>();
     }
@@ -37,6 +37,8 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("normalized_laplacian", normalized_laplacian);
   module.def("normalized_laplacian_backward", normalized_laplacian_backward);
   module.def("laplacian_apply", laplacian_apply);
+  module.def("evolve_field", evolve_field);
+  module.def("evolve_field_backward", evolve_field_backward);
   module.def("total_variation", total_variation);
   module.def("total_variation_backward", total_variation_backward);
   module.def("synchrony", synchrony);

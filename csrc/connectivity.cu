@@ -68,6 +68,19 @@ struct Scratch {
   }
 };
 
+// Kahan's sum. A hub adds up thousands of terms, and a plain sum would cost it the tolerance.
+struct Compensated {
+  float total = 0;
+  float lost = 0;
+
+  __device__ void operator+=(float term) {
+    const float corrected = term - lost;
+    const float next = total + corrected;
+    lost = (next - total) - corrected;
+    total = next;
+  }
+};
+
 // A fixed pseudo-random number in [-1, 1): a regular start would miss a regular graph's modes.
 __device__ float start_value(unsigned node) {
   unsigned hash = (node + 1) * 0x9e3779b9u;
@@ -134,7 +147,7 @@ class Lanczos {
   // vectors that matter here, at any degree.
   __device__ float differences(int i, int degree) const {
     const float own = scratch_.scaled[i];
-    float total = 0;
+    Compensated sum;
     if (listed_) {
       const Group* list = scratch_.groups + scratch_.list_starts[i];
 #pragma unroll 2
@@ -143,18 +156,18 @@ class Lanczos {
         float part = 0;
 #pragma unroll
         for (int n = 0; n < kGroupSize; ++n) part += own - scratch_.scaled[group.nodes[n]];
-        total += part;
+        sum += part;
       }
-      return total;
+      return sum.total;
     }
     for (int index = 0; index < graph_.words; ++index) {
       float part = 0;
       for (unsigned word = graph_.word(first_row_ + i, index); word != 0;) {
         part += own - scratch_.scaled[index * kLanes + pop_lowest(word)];
       }
-      total += part;
+      sum += part;
     }
-    return total;
+    return sum.total;
   }
 
   // Takes the next vector v, sets residual = (L + 2 u u^T) v - beta v_previous, and returns alpha.

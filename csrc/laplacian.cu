@@ -87,13 +87,15 @@ __global__ void adjacency_gradient(Weighted<T> graph, Features<T> d_laplacian,
 
 // y_i = x_i - s_i sum_j A_ij s_j x_j
 template <typename T>
-__global__ void apply(Graph graph, Features<T> x, Features<T> y) {
+__global__ void apply(Graph graph, Features<T> x, Features<T> source, Wide<T> retention,
+                      Wide<T> alpha, Features<T> y) {
   using W = Wide<T>;
   const int64_t row = grid_warp();
   if (row >= graph.rows) return;
   const auto scale = [&](int64_t of) { return degree_scale<W>(graph.degrees[of]); };
   sum_over_neighbours<W>(graph, row, x.width, scale, x, [&](int feature, W sum) {
-    y.store(row, feature, x(row, feature) - scale(row) * sum);
+    const W update = (retention + alpha) * x(row, feature) - alpha * scale(row) * sum;
+    y.store(row, feature, source.data == nullptr ? update : source(row, feature) + update);
   });
 }
 
@@ -124,10 +126,16 @@ void normalized_laplacian_backward(Stream stream, Tensor adjacency, Tensor scale
 }
 
 void laplacian_apply(Stream stream, Tensor bits, Tensor degrees, Tensor x, Tensor y) {
+  laplacian_update(stream, bits, degrees, x, Tensor{}, 0, 1, y);
+}
+
+void laplacian_update(Stream stream, Tensor bits, Tensor degrees, Tensor x, Tensor source,
+                      double retention, double alpha, Tensor y) {
   const Graph graph(bits, degrees);
   with_float_type(x.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(apply<T>, warp_each(graph.rows), stream, graph, Features<T>(x), Features<T>(y));
+    launch(apply<T>, warp_each(graph.rows), stream, graph, Features<T>(x), Features<T>(source),
+           Wide<T>(retention), Wide<T>(alpha), Features<T>(y));
   });
 }
 

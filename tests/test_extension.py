@@ -74,6 +74,8 @@ def configure(monkeypatch, tmp_path):
         ({}, "sm_80 sm_90 sm_120 compute_80"),
         ({"TORCH_CUDA_ARCH_LIST": "7.5;8.6;9.0a+PTX"}, "compute_90 sm_86 sm_90"),
         ({"TORCH_CUDA_ARCH_LIST": "Turing Ampere"}, "compute_86 sm_80 sm_86"),
+        ({"TORCH_CUDA_ARCH_LIST": "All"}, "sm_80 sm_90 sm_120 compute_80"),
+        ({"TORCH_CUDA_ARCH_LIST": "9.0 13.1"}, "compute_80 sm_90"),
         ({"TORCH_CUDA_ARCH_LIST": "7.0 7.5"}, ""),
         ({"SLOTFUSE_BUILD_CUDA": "0"}, ""),
         ({"CUDA_HOME": ""}, ""),

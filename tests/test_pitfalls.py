@@ -250,6 +250,12 @@ def test_a_lazily_negated_view(case, backend, tiny):
     case.check(map_tensors(negated_twice, tiny))
 
 
+@with_gradients
+def test_a_gradient_of_lazy_zeros(case, backend, tiny):
+    found = case.run(tiny, lambda **inputs: tuple(x.sgn() for x in as_tuple(case.op(**inputs))))
+    assert not any(x.any() for name, x in found.items() if name.startswith("d_"))
+
+
 def test_meta_tensors_give_the_shapes(case, tiny):
     leaves = case.leaves(map_tensors(lambda _, x: x.to("meta"), tiny))
     outputs = as_tuple(case.op(**leaves))

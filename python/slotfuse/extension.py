@@ -28,7 +28,7 @@ def cuda_toolkit(device: torch.device) -> str | None:
 cuda_toolkit._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def launch(name: str, *arguments: Tensor | int) -> None:
+def launch(name: str, *arguments: Tensor | float) -> None:
     """Call the function `name` of csrc/api.h on the current stream of the tensors' device.
 
     Outputs must be contiguous; inputs are copied if they are not.

@@ -14,7 +14,7 @@ from replaying import ReplayedStep
 from torch.utils.checkpoint import checkpoint
 from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
 
-from slotfuse import use_backend
+from slotfuse import knn_graph, use_backend
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.n_transformer import (
     HuggingFaceLM,
@@ -104,25 +104,66 @@ def test_no_logit_depends_on_later_tokens_or_other_samples():
     assert changed.tolist() == [[False] * 4 + [True] * 2, [False] * 6]
 
 
-def test_the_recurrence_has_right_derivatives():
-    inputs = [torch.randn(*shape, 1, 5, 2).double().requires_grad_() for shape in [(), (3,)]]
+def test_the_recurrence_has_right_derivatives(backend, device):
+    inputs = [torch.randn(*s, 2, 5, 2, device=device).double().requires_grad_() for s in [(), (3,)]]
 
     def fields(carried, drives):
         return recurrence.evolve_field(carried, drives, -0.8, 0.3, 2)[0]
 
     assert torch.autograd.gradcheck(fields, inputs, fast_mode=True)
     torch.library.opcheck(torch.ops.slotfuse.evolve_field, (*inputs, -0.8, 0.3, 2))
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(fields(*inputs).sum(), inputs, create_graph=True)
-    with use_backend("reference"):
+    if backend == "kernel":
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(fields(*inputs).sum(), inputs, create_graph=True)
+    else:
         assert torch.autograd.gradgradcheck(fields, inputs, fast_mode=True)
 
 
-def test_only_the_recurrence_grows_with_the_length_and_it_keeps_no_dense_matrix():
-    model = small_model(J=40)
+def test_gradient_hooks_and_function_transforms_work_on_the_fallback():
+    model, tokens = small_model(), random_tokens(2, 6)
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
+    expected = trained(model, tokens)
+
+    def loss(weights):
+        torch.manual_seed(5)
+        return torch.func.functional_call(
+            model, weights, tokens[:, :-1], {"targets": tokens[:, 1:]}
+        )
+
+    actual = torch.func.grad(loss)(dict(model.named_parameters()))
+    for name in expected.keys() - {"loss"}:
+        assert_close(actual[name], expected[name], name=name)
+
+
+def test_a_sequence_leaves_a_state_that_holds_only_itself():
+    model = small_model()
+    state, *_ = model.coupler(model.coupler.initial_state(2), *model.lm(random_tokens(2, 9)))
+    assert state["F"].untyped_storage().nbytes() == state["F"].nbytes
+
+
+def test_step_takes_one_graph_for_the_whole_batch():
+    model = small_model()
+    state = model.coupler.initial_state(2)
+    token = [x[:, 0] for x in model.lm(random_tokens(2, 1))]
+    shared, repeated = (
+        model.coupler.step(state | {"A": A}, *token)[1:]
+        for A in (state["A"][:1], state["A"][[0, 0]])
+    )
+    torch.testing.assert_close(shared, repeated)
+
+
+def test_the_variation_of_a_large_float16_field_does_not_overflow():
+    field = torch.randn(1, 1024, 16).half()
+    graph = knn_graph(field, 16)
+    assert_close(PFLosses.tv_loss(field, graph), PFLosses.tv_loss(field, graph.adjacency()), 2e-3)
+
+
+def test_only_the_recurrence_grows_with_the_length_and_it_keeps_no_dense_matrix(device):
+    model = small_model(J=40).to(device)
 
     def cost(length):
-        tokens, dense = random_tokens(2, length), []
+        tokens, dense = random_tokens(2, length, device=device), []
 
         def keep(x):
             dense.append(x.numel() * (x.is_floating_point() and x.shape[-2:] == (40, 40)))
@@ -134,7 +175,8 @@ def test_only_the_recurrence_grows_with_the_length_and_it_keeps_no_dense_matrix(
         model.zero_grad()
         return len(recorder.recording), sum(dense)
 
-    assert cost(9) == cost(4)
+    with use_backend("kernel"):
+        assert cost(9) == cost(4)
 
 
 def test_the_loss_falls_around_a_transformer(device):

@@ -148,3 +148,11 @@ def test_the_kernel_on_large_graphs(make, J, expected, device):
     graph = Graph.from_dense(make(J)[None].to(device))
     with use_backend("kernel"):
         assert algebraic_connectivity(graph).item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_hub_of_thousands_of_edges_costs_the_kernel_no_accuracy(device):
+    edges = torch.zeros(1, 4096, 4096, dtype=torch.bool, device=device)
+    edges[0, 596] = True  # the worst of a thousand places for an uncompensated sum
+    graph = Graph.from_dense(edges)
+    with use_backend("kernel"):
+        assert_accurate(algebraic_connectivity(graph).cpu(), torch.ones(1).double())

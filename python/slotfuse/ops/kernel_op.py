@@ -33,8 +33,8 @@ def kernel_op(
     `backward` launches through another kernel op.
 
     Eager calls go straight to the function or its autograd Function, which skips the dispatcher.
-    Compilation, dispatch modes, tensor subclasses and lazily negated views, whose memory holds the
-    other sign, go through the registered op.
+    Compilation, dispatch modes and tensor subclasses go through the registered op. So do lazily
+    negated views and lazy zeros, whose memory does not hold their values.
     """
 
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
@@ -52,7 +52,7 @@ def kernel_op(
             needs_grad = False
             for arg in args:
                 if isinstance(arg, Tensor):
-                    if type(arg) not in (Tensor, Parameter) or arg.is_neg():
+                    if type(arg) not in (Tensor, Parameter) or arg.is_neg() or arg._is_zerotensor():
                         return registered(*args)
                     needs_grad |= arg.requires_grad
             return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)

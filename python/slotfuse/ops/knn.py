@@ -28,7 +28,7 @@ def knn(features: Tensor, k: int) -> Tensor:
         int64 ``[B, J, k]``.
     """
     _check("knn", features, k)
-    if _takes_kernel("knn", features, k):
+    if takes_knn_kernel("knn", features, k):
         return _knn(features.detach(), k)
     return reference.knn(features.detach(), k)
 
@@ -36,7 +36,7 @@ def knn(features: Tensor, k: int) -> Tensor:
 def knn_graph(features: Tensor, k: int) -> Graph:
     """The graph that joins two nodes if either is among the other's `knn`."""
     _check("knn_graph", features, k)
-    if _takes_kernel("knn_graph", features, k):
+    if takes_knn_kernel("knn_graph", features, k):
         return Graph(*_knn_graph(features.detach(), k))
     return Graph(*reference.knn_graph(features.detach(), k))
 
@@ -51,12 +51,13 @@ def _check(op: str, features: Tensor, k: int) -> None:
         raise ValueError(f"{op}: k must be from 1 to J - 1 = {check['J'] - 1}, got {k}")
 
 
-def _takes_kernel(op: str, features: Tensor, k: int) -> bool:
+def takes_knn_kernel(op: str, features: Tensor, k: int) -> bool:
     limit = f"the kernel takes k up to {MAX_NEIGHBOURS}" if k > MAX_NEIGHBOURS else None
     return takes_kernel(op, features, toolkit=cuda_toolkit, limit=limit)
 
 
-def _unit_workspace(features: Tensor) -> Tensor:
+def unit_workspace(features: Tensor) -> Tensor:
+    """Where the kernel keeps the unit vectors."""
     batch, nodes, width = features.shape
     return features.new_empty((batch, width, (nodes + 3) // 4 * 4), dtype=wide_dtype(features))
 
@@ -65,7 +66,7 @@ def _unit_workspace(features: Tensor) -> Tensor:
 def _knn(features: Tensor, k: int) -> Tensor:
     indices = features.new_empty((*features.shape[:2], k), dtype=torch.int64)
     if holds_data(indices):
-        launch("knn", features, _unit_workspace(features), indices)
+        launch("knn", features, unit_workspace(features), indices)
     return indices
 
 
@@ -73,5 +74,5 @@ def _knn(features: Tensor, k: int) -> Tensor:
 def _knn_graph(features: Tensor, k: int) -> tuple[Tensor, Tensor]:
     bits, degrees = new_graph_tensors(features)
     if holds_data(bits):
-        launch("knn_graph", features, k, _unit_workspace(features), bits, degrees)
+        launch("knn_graph", features, k, unit_workspace(features), bits, degrees)
     return bits, degrees

@@ -146,10 +146,10 @@ class NTransformerCoupler(nn.Module):
         gated = self.gate(logits.flatten(0, 1), Gamma.flatten(0, 1)).unflatten(0, (batch, length))
 
         def last(x: Tensor) -> Tensor:
-            return x.unflatten(0, (length, batch))[-1]
+            return x.unflatten(0, (length, batch))[-1].clone()  # a view would keep all the rest
 
         graph = Graph(last(graphs.bits), last(graphs.degrees))
-        state = self._conclude(fields[-1], graph, _Reading(*[last(x) for x in reading]))
+        state = self._conclude(fields[-1].clone(), graph, _Reading(*[last(x) for x in reading]))
         return CoupledSequence(state, gated, Gamma.detach(), graph)
 
     def segment_update(
@@ -212,5 +212,5 @@ def _check_state(op: str, cfg: NTCfg, state: State) -> Arguments:
     check = Arguments(op)
     check.sizes |= {"J": cfg.J, "k": cfg.k, "d": cfg.d, "vocab_size": cfg.vocab_size}
     check.tensor('state["F"]', state["F"], "B J k")
-    check.tensor('state["A"]', state["A"], "B J J")
+    check.tensor('state["A"]', state["A"], "B J J", "1 J J")
     return check

@@ -109,4 +109,4 @@ def check_field(op: str, field: Tensor, adjacency: Adjacency) -> None:
     if not isinstance(adjacency, Graph):
         check = Arguments(op)
         check.tensor("F_t", field, "B J k")
-        check.tensor("A", adjacency, "B J J")
+        check.tensor("A", adjacency, "B J J", "1 J J")

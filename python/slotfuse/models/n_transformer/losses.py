@@ -38,7 +38,7 @@ class PFLosses(nn.Module):
     def tv_loss(F_t: Tensor, A: Adjacency) -> Tensor:
         """The mean of ``A_ij |F_i - F_j|`` over the batch and all J * J pairs."""
         check_field("PFLosses.tv_loss", F_t, A)
-        total_length = mean_edge_length(F_t, A) * total_weight(A).clamp_min(1)
+        total_length = mean_edge_length(F_t, A).to(wide_dtype(F_t)) * total_weight(A).clamp_min(1)
         return total_length.mean() / F_t.shape[1] ** 2
 
     @staticmethod

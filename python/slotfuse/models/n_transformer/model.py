@@ -23,6 +23,11 @@ class NTransformersModel(nn.Module):
 
     def __init__(self, lm: nn.Module, coupler: NTransformerCoupler, losses: PFLosses) -> None:
         super().__init__()
+        if type(coupler).forward is nn.Module.forward:
+            raise TypeError(
+                "NTransformersModel: coupler must be slotfuse's NTransformerCoupler, got "
+                f"{type(coupler).__module__}.{type(coupler).__name__}; slotfuse.patch converts one"
+            )
         self.lm = lm
         self.coupler = coupler
         self.losses = losses

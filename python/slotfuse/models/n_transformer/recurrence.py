@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slotfuse.backend import current_backend
+from slotfuse.extension import launch
 from slotfuse.graph import Graph
 from slotfuse.ops.kernel_op import holds_data, kernel_op
-from slotfuse.ops.knn import knn_graph
+from slotfuse.ops.knn import knn_graph, takes_knn_kernel, unit_workspace
 from slotfuse.ops.laplacian import laplacian_apply
 from slotfuse.reference.graph import word_count
 
@@ -23,8 +23,8 @@ def evolve_field(
         F_0 = drives_0 + carried
         F_t = drives_t + retention F_{t-1} + alpha L(knn_graph(F_{t-1})) F_{t-1}
 
-    The loop is one op, so autograd records nothing per token, the backward pass keeps only the
-    graphs, and `torch.compile` does not unroll it.
+    On the kernels the loop is one call of the extension, and its backward keeps only the graphs.
+    It is also one op under `torch.compile`, which would otherwise unroll it.
 
     Args:
         carried: ``[B, J, k]``, what the field before the sequence passes on.
@@ -33,8 +33,8 @@ def evolve_field(
     Returns:
         The fields ``[T, B, J, k]`` and their T * B graphs in the same order.
     """
-    on_autograd = current_backend() == "reference" and not torch.compiler.is_compiling()
-    run = _walk if on_autograd else _forward
+    as_one_op = torch.compiler.is_compiling() or takes_knn_kernel("knn_graph", carried, neighbours)
+    run = _forward if as_one_op else _walk
     fields, bits, degrees = run(carried, drives, retention, alpha, neighbours)
     return fields, Graph(bits.flatten(0, 1), degrees.flatten(0, 1))
 
@@ -57,13 +57,13 @@ def _walk(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, _, ctx.retention, ctx.alpha, _ = inputs
+    ctx.options = inputs[2:]
     ctx.save_for_backward(*output[1:])
 
 
 def _gradients(ctx: Any, d_fields: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     bits, degrees = ctx.saved_tensors
-    d_drives = _backward(d_fields, bits, degrees, ctx.retention, ctx.alpha)
+    d_drives = _backward(d_fields, bits, degrees, *ctx.options)
     return d_drives[0].clone(), d_drives, None, None, None
 
 
@@ -72,22 +72,30 @@ def _forward(
     carried: Tensor, drives: Tensor, retention: float, alpha: float, neighbours: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     fields = drives.new_empty(drives.shape)
-    if holds_data(fields):
-        return _walk(carried.contiguous(), drives.contiguous(), retention, alpha, neighbours)
     degrees = drives.new_empty(drives.shape[:3], dtype=torch.int32)
-    return fields, degrees.new_empty((*degrees.shape, word_count(drives.shape[2]))), degrees
+    bits = degrees.new_empty((*degrees.shape, word_count(drives.shape[2])))
+    if holds_data(fields):
+        if not takes_knn_kernel("knn_graph", carried, neighbours):
+            return _walk(carried.contiguous(), drives.contiguous(), retention, alpha, neighbours)
+        torch.add(drives[0], carried, out=fields[0])
+        unit = unit_workspace(carried)
+        launch("evolve_field", drives, retention, alpha, neighbours, unit, fields, bits, degrees)
+    return fields, bits, degrees
 
 
 @kernel_op("evolve_field_backward")
 def _backward(
-    d_fields: Tensor, bits: Tensor, degrees: Tensor, retention: float, alpha: float
+    d_fields: Tensor, bits: Tensor, degrees: Tensor, retention: float, alpha: float, neighbours: int
 ) -> Tensor:
     """The Laplacians are symmetric, so the gradient obeys the same recurrence, run backwards."""
     d_drives = d_fields.new_empty(d_fields.shape)
-    if holds_data(d_drives):
-        *earlier, last = zip(d_fields.contiguous(), bits, degrees, strict=True)
-        totals = [last[0]]
-        for d_field, *graph in reversed(earlier):
-            totals.append(_pass_on(d_field, Graph(*graph), totals[-1], retention, alpha))
-        torch.stack(totals[::-1], out=d_drives)
+    if not holds_data(d_drives):
+        return d_drives
+    d_drives[-1] = d_fields[-1]
+    if takes_knn_kernel("knn_graph", d_fields, neighbours):
+        launch("evolve_field_backward", bits, degrees, d_fields, retention, alpha, d_drives)
+    else:
+        for t in reversed(range(len(d_fields) - 1)):
+            graph = Graph(bits[t], degrees[t])
+            d_drives[t] = _pass_on(d_fields[t], graph, d_drives[t + 1], retention, alpha)
     return d_drives
