@@ -114,6 +114,8 @@ def extension(monkeypatch, tmp_path):
     fresh.gpu_obstacle = lambda device: None
     fresh._call_on = lambda device, function: function()
     monkeypatch.setattr(slotfuse, "__path__", [str(tmp_path)])
+    editable = [finder for finder in sys.meta_path if "__editable__" in repr(finder)]
+    monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if f not in editable])
     monkeypatch.delitem(sys.modules, "slotfuse._cuda", raising=False)
     return fresh
 

@@ -92,7 +92,8 @@ def _forward_kernel(
     if leaving is not None:
         store_tile(head_matrix(leaving, boundary, 0, 0), slots, M, cols, D, state)
     if OWN_PART:
-        tl.store(decays_out + boundary.to(tl.int64) * M + slots, decay, (slots < M) & (block == 0))
+        if block == 0:
+            tl.store(decays_out + boundary.to(tl.int64) * M + slots, decay, slots < M)
 
 
 @triton.jit(do_not_specialize=["T", "N"])
@@ -141,7 +142,8 @@ def _backward_kernel(
     if leaving is not None:
         store_tile(head_matrix(leaving, boundary, 0, 0), slots, M, cols, D, d_state)
     if OWN_PART:
-        tl.store(decays_out + boundary.to(tl.int64) * M + slots, decay, (slots < M) & (block == 0))
+        if block == 0:
+            tl.store(decays_out + boundary.to(tl.int64) * M + slots, decay, slots < M)
 
 
 def _tile(n_slots: int, width: int) -> tuple[int, int]:

@@ -52,7 +52,8 @@ def build(kernels, *others):
 
 @cache
 def _load():
-    library = build(sorted(CSRC.glob("*.cu")), _compile(CSRC / "bindings.cpp", *PYTHON))
+    host_code = [_compile(source, *PYTHON) for source in sorted(CSRC.glob("*.cpp"))]
+    library = build(sorted(CSRC.glob("*.cu")), *host_code)
     spec = importlib.util.spec_from_file_location("_cuda", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

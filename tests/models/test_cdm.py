@@ -294,7 +294,7 @@ def test_built_on_the_meta_device(route):
     [
         ({"n_kv_heads": 3}, "n_kv_heads must divide n_heads=4, got 3"),
         ({"d_model": 20}, "head size .* got 20 // 4 = 5"),
-        ({"K": 0}, "K must be a positive integer, got 0"),
+        ({"K": 0}, "K must be an int of at least 1, got 0"),
         ({"dropout": 2}, "dropout must be in"),
     ],
 )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,25 @@ def test_only_known_code_is_captured():
     with model[0].register_forward_hook(print):
         assert not can_capture(model)
     assert not can_capture(model.append(Foreign(2, 2)))
+    assert not can_capture(
+        type("Gated", (torch.nn.Linear,), {"compute_gates": Foreign.forward})(2, 2)
+    )
+
+
+def test_numpy_and_tensor_integers_count_as_integers():
+    sampler = Sampler(1.0, np.int64(1))
+    generation = Generation(torch.tensor([[4]]), torch.tensor(2), sampler, vocab_size=100)
+    count_on(generation)
+    assert generation.tokens.tolist() == [[4, 5, 6]]
+
+
+@pytest.mark.parametrize("sampler", [GREEDY, Sampler(1.0, 3)])
+def test_nan_logits_raise(sampler):
+    generation = Generation(torch.ones(2, 1).long(), 3, sampler, vocab_size=9)
+    with pytest.raises(RuntimeError, match="the logits hold NaN"):
+        generation.run(
+            lambda: torch.zeros(2, 9).index_fill(1, torch.tensor(4), torch.nan), capture=False
+        )
 
 
 @pytest.mark.parametrize(

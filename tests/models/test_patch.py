@@ -332,3 +332,40 @@ def test_bad_calls():
     with pytest.raises(ValueError, match=r"blocks\.0 has had its class changed again"):
         unpatch(model)
     assert isinstance(model, cdm.CDMLanguageModelV2)
+
+
+def test_a_copy_with_its_own_targets_is_left_alone(model):
+    base = type(model)
+
+    def forward(self, idx, targets=None):
+        logits, aux_loss = base.forward(self, idx)
+        return (logits, aux_loss) if targets is None else logits.sum()
+
+    edit(model, forward=forward)
+    assert "other arguments" in patched_alike(model).left_alone[""]
+
+
+def test_a_generate_that_stops_at_an_end_token_is_left_alone(model):
+    base = type(model)
+
+    def generate(self, idx, max_new, temperature=1.0, top_k=50):
+        for _ in range(max_new):
+            idx = base.generate(self, idx, 1, temperature, top_k)
+            if (idx[:, -1] == 0).all():
+                break
+        return idx
+
+    edit(model, generate=generate)
+    assert "can leave a loop early" in patched_alike(model).left_alone[""]
+
+
+@pytest.mark.parametrize("source", ["original"], indirect=True)
+def test_an_override_that_passes_the_probe_is_kept(model):
+    base = type(model)
+
+    def generate(self, idx, max_new, temperature=1.0, top_k=50):
+        return base.generate(self, idx, min(max_new, 5), temperature, top_k)
+
+    edit(model, generate=generate)
+    assert "" in patch(model).changed
+    assert model.generate(random_tokens(1, 2), 9).shape == (1, 7)

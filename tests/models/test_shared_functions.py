@@ -158,3 +158,22 @@ def test_a_cached_token_attends_to_its_own_row(device, groups):
     keys, values = cache.write(k[newest], v[newest], places)
     mask = additive_mask(torch.arange(cache.capacity, device=device) <= places, q.dtype)
     assert_close(attend(q[newest], keys, values, mask=mask[:, None, None]), expected[newest])
+
+
+def test_the_output_of_a_padded_head_can_be_edited_in_place():
+    (logits,) = fuse(nn.Linear(4, 7))(torch.randn(3, 4))
+    logits[:, 0] = -1e4
+    assert logits.stride(0) == 64
+    assert (logits[:, 0] == -1e4).all()
+
+
+def test_the_loss_sums_many_float16_tokens_without_overflow():
+    head, hidden, targets = (
+        nn.Linear(2, 3, bias=False),
+        torch.full((2**16, 2), 4.0),
+        torch.zeros(2**16).long(),
+    )
+    (expected,) = torch.autograd.grad(F.cross_entropy(head(hidden), targets), head.weight)
+    with torch.autocast("cpu", torch.float16):
+        loss = head_cross_entropy(hidden, head, targets)
+    assert_close(torch.autograd.grad(loss, head.weight)[0], expected, TOLERANCE[torch.float16])

@@ -7,12 +7,12 @@ moves the rows on. All of that happens in place on the device, so a step can be 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from slotfuse.cuda_graph import CapturedStep
+from slotfuse.models.sizes import whole_number
 from slotfuse.nn.projections import has_hooks
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.precision import wide_dtype
@@ -21,32 +21,34 @@ from slotfuse.precision import wide_dtype
 _STEPS_BETWEEN_CHECKS = 16
 # A capture costs about two plain steps, on top of the one that warms up.
 _FEWEST_CAPTURED_STEPS = 5
+# The authors' methods that a step calls, and so a user's code might replace.
+_CALLED_IN_A_STEP = ("forward", "compute_gates", "compose_dough_inputs")
 
 
-@dataclass(frozen=True)
 class Sampler:
     """Picks tokens from logits. `temperature` 0 is greedy, and `top_k` 0 or None keeps all."""
 
-    temperature: float
-    top_k: int | None
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"generate: temperature must be 0 or more, got {self.temperature}")
-        if self.top_k is not None and not isinstance(self.top_k, int):
-            raise TypeError(f"generate: top_k must be an integer or None, got {self.top_k!r}")
+    def __init__(self, temperature: float, top_k: int | None) -> None:
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"generate: temperature must be 0 or more, got {temperature}")
+        self.temperature = float(temperature)
+        self.top_k = 0 if top_k is None else whole_number("generate", "top_k", top_k, least=None)
 
     def __call__(self, logits: Tensor) -> Tensor:
         """``[B, V]`` to ``[B]``."""
+        return self.scores(logits).argmax(-1)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """``[B, V]``, whose largest entry in each row is the pick."""
         if self.temperature == 0 or self.top_k == 1:
-            return logits.argmax(-1)
+            return logits
         logits = logits.to(wide_dtype(logits))
-        if self.top_k is not None and 0 < self.top_k < logits.shape[-1]:
+        if 0 < self.top_k < logits.shape[-1]:
             least = logits.topk(self.top_k, sorted=False).values.amin(-1, keepdim=True)
             logits = logits.masked_fill(logits < least, -torch.inf)
         # The Gumbel trick draws as torch.multinomial does, without a softmax or its checks.
         noise = torch.empty_like(logits).exponential_().log_()
-        return torch.sub(logits, noise, alpha=self.temperature).argmax(-1)
+        return torch.sub(logits, noise, alpha=self.temperature)
 
 
 class Generation:
@@ -84,8 +86,7 @@ class Generation:
         lead_in: int = 0,
     ) -> None:
         lengths = _checked_lengths(idx, prompt_lengths)
-        if not isinstance(max_new, int) or max_new < 0:
-            raise ValueError(f"generate: max_new must be an integer, 0 or more, got {max_new!r}")
+        max_new = whole_number("generate", "max_new", max_new, least=0)
         if end_token is not None and not 0 <= end_token < vocab_size:
             raise ValueError(f"generate: end_token must be in [0, {vocab_size}), got {end_token}")
         self._sampler, self._end_token = sampler, end_token
@@ -123,8 +124,13 @@ class Generation:
         steps = self.steps_left if limit is None else min(max(limit, 0), self.steps_left)
         self.steps_left -= steps
 
+        # NaN logits would pick token 0 unnoticed. A sum keeps the NaN until the host has time.
+        total = torch.zeros_like(self.position, dtype=torch.float32)
+
         def advance() -> None:
-            self._commit(self._sampler(step())[:, None])
+            best, sampled = self._sampler.scores(step()).max(-1, keepdim=True)
+            total.add_(best)
+            self._commit(sampled)
 
         take_step: Callable[[], None] = advance
         if capture and steps >= _FEWEST_CAPTURED_STEPS:
@@ -134,7 +140,9 @@ class Generation:
             due = self._end_token is not None and taken % _STEPS_BETWEEN_CHECKS == 0
             if due and not self._active.any():
                 self.steps_left = 0
-                return
+                break
+        if total.isnan().any():
+            raise RuntimeError("generate: the logits hold NaN; check the model's weights")
 
     def _commit(self, sampled: Tensor) -> None:
         free = self._active & ~self.given.gather(1, self.position)
@@ -170,10 +178,14 @@ def can_capture(model: nn.Module) -> bool:
 
     A hook or a module from elsewhere might log, count or read the device, so it rules that out.
     """
+
+    def is_known(module: nn.Module, name: str) -> bool:
+        method = getattr(type(module), name, None)
+        known = method is None or method.__module__.startswith(("torch.nn.", "slotfuse."))
+        return known and name not in module.__dict__
+
     return all(
-        type(module).forward.__module__.startswith(("torch.nn.", "slotfuse."))
-        and "forward" not in module.__dict__
-        and not has_hooks(module)
+        not has_hooks(module) and all(is_known(module, name) for name in _CALLED_IN_A_STEP)
         for module in model.modules()
     )
 

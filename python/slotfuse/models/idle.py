@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 
 from torch import Tensor
-from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 
 def with_idle_parameters(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
-    """`loss`, which in a distributed run also gives `parameters` a gradient of zeros.
+    """`loss`, which under DistributedDataParallel also gives `parameters` a gradient of zeros.
 
-    DistributedDataParallel waits until the backward pass has reached every parameter. In a single
-    process they keep a gradient of None, which spares them weight decay.
+    DDP waits until the backward pass has reached every parameter. Elsewhere they keep a gradient
+    of None, which spares them weight decay.
     """
-    if not (dist.is_available() and dist.is_initialized()):
+    if DistributedDataParallel._active_ddp_module is None:
         return loss
-    local = [parameter for parameter in parameters if not hasattr(parameter, "device_mesh")]
     # The sum of no entries is zero whatever the parameter holds.
-    return sum((parameter.flatten()[:0].sum().to(loss.dtype) for parameter in local), loss)
+    return sum((parameter.flatten()[:0].sum().to(loss.dtype) for parameter in parameters), loss)

@@ -3,11 +3,13 @@
 Queries are ``[B, T, H, D]``, keys and values ``[B, S, G, D]``, and G divides H.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slotfuse.backend import gpu_obstacle
 from slotfuse.ops.arguments import Arguments
@@ -16,6 +18,8 @@ from slotfuse.ops.sequences import check_sequences
 
 # PyTorch's memory-efficient kernel copies a mask whose rows are not a multiple of this.
 _MASK_ALIGNMENT = 16
+# Not cuDNN's, which builds a plan for each new shape, and so for each length of prompt.
+_MASKED_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(
@@ -42,21 +46,25 @@ def attend(
     if q.is_cuda and not (mask is None and _flash_applies(q)):
         # With grouped heads, PyTorch would leave its fused kernels and store T x S scores.
         k, v = _repeat_heads(k, heads), _repeat_heads(v, heads)
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        attn_mask=mask,
-        dropout_p=dropout,
-        is_causal=causal,
-        enable_gqa=k.shape[2] != heads,
-    )
+    with sdpa_kernel(_MASKED_BACKENDS) if q.is_cuda and mask is not None else nullcontext():
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            dropout_p=dropout,
+            is_causal=causal,
+            enable_gqa=k.shape[2] != heads,
+        )
     return out.transpose(1, 2)
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """A boolean mask in the form that the kernels take, to convert once for all layers."""
-    return torch.where(visible, 0.0, -torch.inf).to(dtype)
+    mask, keys = torch.where(visible, 0.0, -torch.inf).to(dtype), visible.shape[-1]
+    if mask.is_cuda and not torch.compiler.is_compiling() and keys % _MASK_ALIGNMENT:
+        return F.pad(mask, (0, -keys % _MASK_ALIGNMENT))[..., :keys]
+    return mask
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,7 @@ class GatedFeedForward:
             and not torch.compiler.is_compiling()
             and not torch._C._are_functorch_transforms_active()
         ):
-            out = _GatedProduct.apply(gate, up, down.weight)
-            return out if out.shape[-1] == down.widths[0] else out[..., : down.widths[0]]
+            return down.separate(_GatedProduct.apply(gate, up, down.weight))[0]
         return down(F.silu(gate) * up)[0]
 
 

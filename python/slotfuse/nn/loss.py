@@ -16,6 +16,8 @@ IGNORE_INDEX = -100
 # so one compiled graph serves every shape.
 _COLUMNS_PER_CHUNK = 4096
 _MAX_CHUNKS = 8
+# The weight's gradient sums over tokens before any mean or loss scale, so in float16 it is shrunk.
+_FLOAT16_HEADROOM = 256
 
 
 def head_cross_entropy(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
@@ -50,6 +52,7 @@ def _sum_over_chunks(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The summed loss and the gradients asked for. Rows of `weight` past `vocab` are padding."""
     tokens, chunks = hidden.shape[0], min(-(-vocab // _COLUMNS_PER_CHUNK), _MAX_CHUNKS)
+    headroom = _FLOAT16_HEADROOM if hidden.dtype == torch.float16 else 1
     losses, d_hidden, d_weight = [], [], None
     with without_autocast(hidden):
         for chunk in range(chunks):
@@ -62,8 +65,10 @@ def _sum_over_chunks(
             if d_logits is not None and for_hidden:
                 d_hidden.append((d_logits @ weight) * counts)
             if d_logits is not None and for_weight:
-                part = d_logits.T @ (hidden[rows] * counts)
-                d_weight = part.to(loss.dtype) if d_weight is None else d_weight.add_(part)
+                part = d_logits.T @ (hidden[rows] * (counts.to(hidden.dtype) / headroom))
+                if d_weight is None:
+                    d_weight = torch.zeros_like(part, dtype=loss.dtype)
+                d_weight.add_(part, alpha=headroom)
             del d_logits  # or it would outlive the making of the next chunk's
     return torch.stack(losses).sum(), torch.cat(d_hidden) if for_hidden else None, d_weight
 

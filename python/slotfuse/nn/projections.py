@@ -72,11 +72,16 @@ class PackedLinear:
     widths: list[int]
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        return self.separate(F.linear(x, self.weight, self.bias))
+
+    def separate(self, product: Tensor) -> Sequence[Tensor]:
         """Each map's output, as a slice of the one product."""
-        product = F.linear(x, self.weight, self.bias)
-        if product.shape[-1] == self.widths[0]:
-            return (product,)
-        return product.split([*self.widths, product.shape[-1] - sum(self.widths)], -1)[:-1]
+        padding = product.shape[-1] - sum(self.widths)
+        if len(self.widths) == 1:  # such as logits, and a result of `split` cannot be edited
+            return (product[..., : self.widths[0]] if padding else product,)
+        if padding:
+            return product.split([*self.widths, padding], -1)[:-1]
+        return product.split(self.widths, -1)
 
 
 def pack(

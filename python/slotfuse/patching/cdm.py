@@ -81,7 +81,7 @@ def _match_tables(attention: Any) -> None:
 
 
 KINDS = (
-    Kind(cdm.RoPE, "cos sin", _rope, standalone=False),
+    Kind(cdm.RoPE, "cos sin", _rope, extras=("positions",), standalone=False),
     Kind(cdm.CausalSelfAttention, f"{_HEADS} rope", _self_attention, restore=_match_tables),
     Kind(cdm.SlotCrossAttention, f"{_HEADS} scale", _slot_attention),
     Kind(cdm.CompetitiveDockingMemory, "route eta write_proj slot_init K d", _memory),
@@ -95,6 +95,7 @@ KINDS = (
         cdm.CDMLanguageModelV2,
         "cfg embed blocks norm head",
         _model,
+        extras=("targets",),
         config=cdm.CDMConfigV2,
         repairs=(
             "CDM: generate_fast no longer drops the last prompt token's write, and equals generate",

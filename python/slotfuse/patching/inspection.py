@@ -1,8 +1,10 @@
 """Signs that a module was edited which no numerical probe could see."""
 
+import ast
 import dataclasses
 import dis
 import inspect
+import textwrap
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType
@@ -24,8 +26,12 @@ def visible_edit(module: nn.Module, kind: Kind, replaced: frozenset[str]) -> str
     methods = methods_of(type(module))
     for name in sorted(replaced):
         theirs, ours = (_parameters(getattr(cls, name)) for cls in (type(module), kind.ours))
-        if theirs != ours[: len(theirs)]:
+        # An argument that only we add may mean something else in their copy.
+        original = [p for p in ours if p.name not in kind.extras and p.kind != p.KEYWORD_ONLY]
+        if theirs != original[: len(theirs)]:
             return f"its {name} takes other arguments than the original's"
+        if _leaves_a_loop_early(getattr(type(module), name)):
+            return f"its {name} can leave a loop early, which the original's cannot"
 
     # A setting that has no effect today, such as a scale of 1, may be changed during training.
     added = {("self", name) for name in own_names(module) - set(kind.attributes.split())}
@@ -35,8 +41,29 @@ def visible_edit(module: nn.Module, kind: Kind, replaced: frozenset[str]) -> str
     return f"it uses {', '.join(used)}, which the original does not have" if used else None
 
 
-def _parameters(method: Any) -> list[tuple[str, Any]]:
-    return [(name, p.default) for name, p in inspect.signature(method).parameters.items()]
+def overridden_in_subclass(cls: type, name: str) -> bool:
+    """Whether the method `name` stands in front of an inherited one."""
+    return sum(name in vars(base) for base in cls.__mro__ if base is not nn.Module) > 1
+
+
+def _parameters(method: Any) -> list[inspect.Parameter]:
+    return [p.replace(annotation=p.empty) for p in inspect.signature(method).parameters.values()]
+
+
+def _leaves_a_loop_early(method: Any) -> bool:
+    """As a stop at an end token does, which a probe of a few tokens would never draw."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    except (OSError, SyntaxError):  # typed at a prompt, or not a whole statement
+        return False
+    return _has_exit(tree, in_loop=False)
+
+
+def _has_exit(node: ast.AST, in_loop: bool) -> bool:
+    if isinstance(node, (ast.Break, ast.While)) or (in_loop and isinstance(node, ast.Return)):
+        return True
+    in_loop = isinstance(node, ast.For) or (in_loop and not isinstance(node, ast.FunctionDef))
+    return any(_has_exit(child, in_loop) for child in ast.iter_child_nodes(node))
 
 
 def _field_names(config: type) -> set[str]:

@@ -43,6 +43,7 @@ class Kind:
         calls: Given a stand-in for the module, the calls that decide. Only the methods that they
             name, and `helpers`, are replaced; the module keeps any other.
         helpers: Private methods that those calls exercise.
+        extras: Positional arguments of our methods that the original's lack.
         config: The dataclass of the settings that `attributes` names as ``cfg``.
         standalone: False if `attributes` says too little, so that it is looked for only among the
             children of another kind.
@@ -58,6 +59,7 @@ class Kind:
     attributes: str
     calls: Callable[[Any], Iterable[Call]]
     helpers: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
     config: type | None = None
     standalone: bool = True
     requires: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.projections import has_hooks, runs_as
 from slotfuse.patching import cdm, conveyer, n_transformer
 from slotfuse.patching.classes import Patched, methods_of, swap, swap_back
-from slotfuse.patching.inspection import visible_edit
+from slotfuse.patching.inspection import overridden_in_subclass, visible_edit
 from slotfuse.patching.kind import Kind
 from slotfuse.patching.probe import disagreement, probing
 from slotfuse.patching.report import PatchReport
@@ -126,6 +126,9 @@ def _verdict(module: nn.Module, kind: Kind, stand_in: nn.Module) -> frozenset[st
         calls = [call for call in kind.calls(stand_in) if call.method in replaced]
         problem = disagreement(stand_in, kind, calls, replaced)
         if problem is None:
+            # Someone wrote an override for a reason, even if the probe did not meet it.
+            overrides = {name for name in replaced if overridden_in_subclass(type(module), name)}
+            replaced -= overrides - {"forward"}
             swap(stand_in, kind.ours, replaced, kind.attach(stand_in))
             return replaced
     return str(problem)

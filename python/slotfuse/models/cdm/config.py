@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from slotfuse.models.sizes import check_sizes
+
 
 @dataclass
 class CDMConfigV2:
@@ -20,10 +22,7 @@ class CDMConfigV2:
 
     def __post_init__(self) -> None:
         sizes = "vocab_size", "n_layers", "d_model", "n_heads", "n_kv_heads", "d_ff", "K", "max_len"
-        for name in sizes:
-            size = getattr(self, name)
-            if not isinstance(size, int) or size < 1:
-                raise ValueError(f"CDMConfigV2: {name} must be a positive integer, got {size!r}")
+        check_sizes("CDMConfigV2", self, *sizes)
         if self.n_heads % self.n_kv_heads:
             raise ValueError(
                 f"CDMConfigV2: n_kv_heads must divide n_heads={self.n_heads}, got {self.n_kv_heads}"

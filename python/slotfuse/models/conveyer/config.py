@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from slotfuse.models.sizes import check_sizes
+
 
 @dataclass
 class ConveyerConfig:
@@ -48,10 +50,7 @@ class ConveyerConfig:
 def check_config(cfg: ConveyerConfig) -> None:
     """Raise for settings that no model can have."""
     sizes = ("vocab_size", "d_model", "n_heads", "n_layers", "d_ff", "belt_size")
-    for name in (*sizes, "front_conveyer_slots"):
-        size = getattr(cfg, name)
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"ConveyerConfig: {name} must be an int of at least 1, got {size!r}")
+    check_sizes("ConveyerConfig", cfg, *sizes, "front_conveyer_slots")
     if cfg.d_model % (2 * cfg.n_heads):
         raise ValueError(
             "ConveyerConfig: d_model / n_heads must be an even integer, "
@@ -90,10 +89,7 @@ class RolloutSettings:
     corrupt_slots: float = 0.2
 
     def __post_init__(self) -> None:
-        if not isinstance(self.ticks, int) or self.ticks < 1:
-            raise ValueError(
-                f"RolloutSettings: ticks must be an int of at least 1, got {self.ticks!r}"
-            )
+        check_sizes("RolloutSettings", self, "ticks")
         if not 0 <= self.shortest_prompt <= self.longest_prompt:
             raise ValueError(
                 "RolloutSettings: shortest_prompt must be from 0 to "

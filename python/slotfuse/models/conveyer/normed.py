@@ -41,8 +41,7 @@ class Normed:
             return projection(self.value)
         norm, stream = self.source
         product = _ProjectNorm.apply(self.value, projection.weight, stream, norm.weight, norm.eps)
-        sizes = [*projection.widths, product.shape[-1] - sum(projection.widths)]
-        return (product,) if sizes[0] == product.shape[-1] else product.split(sizes, -1)[:-1]
+        return projection.separate(product)
 
 
 def enter(norm: nn.RMSNorm, stream: Stream) -> tuple[Normed, Tensor]:

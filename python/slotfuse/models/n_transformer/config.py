@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from slotfuse.models.sizes import check_sizes
+
 
 @dataclass
 class PFConfig:
@@ -53,9 +55,6 @@ class NTCfg:
 
 def check_config(cfg: NTCfg) -> None:
     """Raise for sizes that no coupler can have."""
-    for name in ("d", "vocab_size", "r_gamma", "J", "k", "K", "nti_tau"):
-        size = getattr(cfg, name)
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"NTCfg: {name} must be an int of at least 1, got {size!r}")
+    check_sizes("NTCfg", cfg, "d", "vocab_size", "r_gamma", "J", "k", "K", "nti_tau")
     if cfg.K >= cfg.J:
         raise ValueError(f"NTCfg: K must be from 1 to J - 1 = {cfg.J - 1}, got {cfg.K}")
