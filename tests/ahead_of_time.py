@@ -70,7 +70,11 @@ def compile_kernels(case, dtypes, tiles):
     JITFunction.run = compile_only
     for dtype in dtypes:
         for tile in sorted({tile % len(case.tiles) for tile in tiles or range(len(case.tiles))}):
-            case.run(case.inputs("cpu", getattr(torch, dtype), **case.tiles[tile]))
+            try:
+                case.run(case.inputs("cpu", getattr(torch, dtype), **case.tiles[tile]))
+            except RuntimeError as error:
+                if "slots in torch.float64" not in str(error):  # a documented limit
+                    raise
     JITFunction.run = run
 
 

@@ -73,7 +73,8 @@ def gated_slot_attention(
     if not isinstance(read_before_write, bool):
         raise TypeError(f"{check.op}: read_before_write must be a bool, got {read_before_write!r}")
 
-    if not takes_kernel("gated_slot_attention", q, limit=slot_limit(check)):
+    limit = slot_limit(check, wide_dtype(q, write, log_keep, *(state or ())))
+    if not takes_kernel("gated_slot_attention", q, limit=limit):
         run: Any = reference.gated_slot_attention
     elif check["T"] == 1 and cu_seqlens is None and check["H"] <= MAX_HEADS_PER_GROUP * check["G"]:
         run = _step

@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.precision import wide_dtype
 from slotfuse.reference import slot_attention as reference
 
 MAX_SLOTS = 128
@@ -36,7 +38,7 @@ def slot_attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = Non
     check.tensor("v", v, "... M G Dv", dtypes=(q.dtype,))
     scale = check_heads(check, scale)
 
-    limit = slot_limit(check)
+    limit = slot_limit(check, wide_dtype(q))
     if check["H"] > MAX_HEADS_PER_GROUP * check["G"]:
         limit = f"the kernel takes at most {MAX_HEADS_PER_GROUP} query heads per key/value head"
     if takes_kernel("slot_attention", q, limit=limit):
@@ -57,8 +59,9 @@ def check_heads(check: Arguments, scale: float | None) -> float:
     return 1 / math.sqrt(check["Dk"]) if scale is None else float(scale)
 
 
-def slot_limit(check: Arguments) -> str | None:
-    return f"the kernel takes at most {MAX_SLOTS} slots" if check["M"] > MAX_SLOTS else None
+def slot_limit(check: Arguments, wide: torch.dtype) -> str | None:
+    most = MAX_SLOTS // 2 if wide == torch.float64 else MAX_SLOTS  # what shared memory holds
+    return f"the kernel takes at most {most} slots in {wide}" if check["M"] > most else None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
