@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cases import all_cases
 
-CONSUMER_SHARED_MEMORY = 99 * 1024
+SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}
 NAMES = [case.name for case in all_cases() if case.toolkit == "triton"]
 
 
@@ -19,26 +19,26 @@ def compiled(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def assert_fit(kernels, names):
+def assert_fit(kernels, names, architecture):
     assert {kernel["case"] for kernel in kernels} == set(names)
     for kernel in kernels:
-        assert kernel["shared"] <= CONSUMER_SHARED_MEMORY, kernel
+        assert kernel["shared"] <= SHARED_KIB[architecture] * 1024, kernel
         assert not kernel["atomics"], f"float atomics make reruns differ: {kernel}"
         # Triton 3.6 has miscompiled small wgmma tiles. Allow one only after it has run on a GPU.
         assert not kernel["wgmma"], kernel
 
 
-@pytest.mark.parametrize(("architecture", "tile"), [("90", "0"), ("86", "-1")])
-def test_usual_sizes_compile_for_hopper_and_the_largest_for_a_consumer_card(architecture, tile):
-    assert_fit(compiled(architecture, "--tiles", tile), NAMES)
+@pytest.mark.parametrize("architecture", ["86", "90"])
+def test_the_usual_and_the_largest_sizes_compile(architecture):
+    assert_fit(compiled(architecture, "--tiles", "0", "-1"), NAMES, architecture)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("architecture", ["80", "86", "89", "90", "120"])
+@pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_every_tile_setting_compiles_in_every_dtype(architecture, name):
     dtypes = ["bfloat16", "float16", "float32", "float64"]
-    assert_fit(compiled(architecture, name, "--dtypes", *dtypes), [name])
+    assert_fit(compiled(architecture, name, "--dtypes", *dtypes), [name], architecture)
 
 
 def test_new_lengths_and_batch_sizes_compile_next_to_nothing():
