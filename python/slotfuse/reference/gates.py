@@ -16,12 +16,8 @@ def slot_gates(route_logits: Tensor, eta_logits: Tensor) -> tuple[Tensor, Tensor
     write = route * eta
 
     # 1 - write cancels only for a slot with most of the mass: add up the others instead.
-    dominant = write > 0.5
-    others = route.masked_fill(dominant, 0).sum(-1, keepdim=True)
-    keep = torch.sigmoid(-eta_logits) + eta * others
-    log_keep = torch.where(
-        dominant,
-        keep.clamp_min(math.exp(log_keep_floor(dtype))).log(),
-        torch.log1p(-write.masked_fill(dominant, 0)),
-    )
-    return write, log_keep
+    dominant = write.detach().round()  # 1 or 0; a CPU multiplies faster than it selects
+    lesser = write * (1 - dominant)
+    keep = torch.sigmoid(-eta_logits) + lesser.sum(-1, keepdim=True)
+    log_dominant = keep.clamp_min(math.exp(log_keep_floor(dtype))).log()
+    return write, torch.addcmul(torch.log1p(-lesser), dominant, log_dominant)

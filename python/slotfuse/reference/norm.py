@@ -12,8 +12,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtyp
             return torch.rms_norm(x, x.shape[-1:], weight, eps)
     x = x.to(wide_dtype(x, weight))
     # A product and a sum: the gradients of pow and mean take more passes over x.
-    y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
-    return (y if weight is None else y * weight).to(out_dtype)
+    y = x * (x * x).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    if weight is not None:
+        # In place, autograd would keep a copy, and vmap could not batch the weight alone.
+        tracked = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        y = y * weight if tracked else y.mul_(weight)
+    return y.to(out_dtype)
 
 
 def has_one_dtype(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> bool:
