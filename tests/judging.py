@@ -24,3 +24,9 @@ def assert_close(actual, expected, tolerance=1e-4, name="result", *, scale=None)
     )
     peak, peak_scale = error.abs().max(), scale.abs().max()
     assert peak <= 3 * tolerance * peak_scale, f"{name}: error {peak:.3g}, peak {peak_scale:.3g}"
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
-from judging import assert_close
+from judging import assert_close, assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -34,12 +34,6 @@ def differentiable(case):
 with_gradients = pytest.mark.parametrize(
     "case", list(filter(differentiable, CASES)), ids=lambda case: case.name
 )
-
-
-def assert_identical(first, second):
-    assert first.keys() == second.keys()
-    for name in first:
-        assert torch.equal(first[name], second[name]), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

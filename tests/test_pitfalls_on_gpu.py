@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
+from judging import assert_identical
 
 from slotfuse import use_backend
 
@@ -23,11 +24,6 @@ def _kernels():
 
 def usual_inputs(case, device="cuda"):
     return case.inputs(device, torch.bfloat16, **case.tiles[0])
-
-
-def assert_identical(first, second):
-    for name in first:
-        assert torch.equal(first[name].cpu(), second[name].cpu()), name
 
 
 @pytest.mark.usefixtures("nan_filled_allocations")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slotfuse.precision import log_keep_floor, wide_dtype
 from slotfuse.triton_kernels.launch import ceil_div, launch, padded, row_view, triton_dtype
+from slotfuse.triton_kernels.products import softmax_over_slots
 from slotfuse.triton_kernels.tiles import load_tile, store_tile
 
 _TILE_ELEMENTS = 1024
@@ -25,10 +26,7 @@ def _gates(
     WIDE: tl.constexpr,
 ) -> tl.tuple:
     """The softmax, 1 - softmax, the sigmoid and 1 - sigmoid, none of them by cancellation."""
-    logits = load_tile(route_logits, rows, n_rows, slots, M).to(WIDE)  # [R, M]
-    logits = tl.where((slots < M)[None, :], logits, -float("inf"))
-    weights = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    route = weights / tl.sum(weights, 1, keep_dims=True)
+    route = softmax_over_slots(load_tile(route_logits, rows, n_rows, slots, M).to(WIDE), M)
     dominant = route > 0.75
     others = tl.where(dominant, tl.sum(tl.where(dominant, 0, route), 1, keep_dims=True), 1 - route)
     eta = load_tile(eta_logits, rows, n_rows, tl.arange(0, 1), 1).to(WIDE)  # [R, 1]

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 """Of the files that `slotfuse train` writes. Every later release must still read this one."""
 
 Built = TypeVar("Built")
+Model = TypeVar("Model", bound=nn.Module)
 
 # What DistributedDataParallel and torch.compile add to the names of the weights.
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
@@ -75,6 +76,12 @@ class Checkpoint:
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             reason = str(error).partition("\n")[0]
             raise self.error(f"its config is not valid: {reason}") from error
+
+    def model(self, kind: Callable[[Any], Model], config: type) -> Model:
+        """The model that `kind` makes from the stored `config`, loaded and in eval mode."""
+        model = self.build(lambda: kind(self.config(config)))
+        self.load_into(model)
+        return model.eval()
 
     def load_into(self, model: nn.Module) -> None:
         """Copy the weights into `model`, or name the keys that do not fit and change nothing."""

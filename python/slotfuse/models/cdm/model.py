@@ -42,10 +42,7 @@ class CDMLanguageModelV2(KeepsTies):
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV2":
         """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
-        checkpoint = Checkpoint(path, "cdm")
-        model = checkpoint.build(lambda: cls(checkpoint.config(CDMConfigV2)))
-        checkpoint.load_into(model)
-        return model.eval()
+        return Checkpoint(path, "cdm").model(cls, CDMConfigV2)
 
     def reset_parameters(self) -> None:
         """Initialise everything afresh, as a model built on the meta device needs."""

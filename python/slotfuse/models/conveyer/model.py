@@ -71,10 +71,7 @@ class ConveyerDiffusionLM(KeepsTies):
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "ConveyerDiffusionLM":
         """The model in a checkpoint of its author's or of `slotfuse train`, on the CPU."""
-        checkpoint = Checkpoint(path, "conveyer")
-        model = checkpoint.build(lambda: cls(checkpoint.config(ConveyerConfig)))
-        checkpoint.load_into(model)
-        return model.eval()
+        return Checkpoint(path, "conveyer").model(cls, ConveyerConfig)
 
     def reset_parameters(self) -> None:
         """Initialise everything afresh, as a model built on the meta device needs."""
