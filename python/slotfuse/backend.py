@@ -1,6 +1,5 @@
 """The choice between an op's kernel and its PyTorch reference."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from slotfuse import torch_internals
 
 Backend = Literal["auto", "kernel", "reference"]
 
@@ -65,20 +65,7 @@ def current_backend() -> str:
 
 
 def _running_checkpoint() -> object:
-    """What identifies the non-reentrant checkpoint whose forward or recomputation this is, if any.
-
-    PyTorch has no interface for that, but both passes' hooks close over the same frame object.
-    """
-    if torch.compiler.is_compiling():
-        return None
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
-        return None
-    pack = inspect.unwrap(hooks[0])
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
-    if "target_frame_ref" in cells:
-        return cells["target_frame_ref"].cell_contents()
-    return cells["frame"].cell_contents if "frame" in cells else None
+    return None if torch.compiler.is_compiling() else torch_internals.running_checkpoint()
 
 
 def gpu_obstacle(device: torch.device) -> str | None:
@@ -113,7 +100,7 @@ def takes_kernel(
     if backend == "reference" or tensor.is_meta or (backend == "auto" and not tensor.is_cuda):
         return False
     reason = toolkit(tensor.device) or limit
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_internals.in_function_transform() or torch_internals.in_forward_mode():
         reason = reason or "the kernels serve neither torch.func nor forward-mode differentiation"
     if torch.jit.is_tracing():
         reason = reason or "torch.jit.trace cannot record the kernels"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import gpu_obstacle
+from slotfuse.torch_internals import constant_under_compile, current_stream_handle
 
 # In the order of Dtype in csrc/api.h.
 DTYPES = (
@@ -19,13 +20,10 @@ DTYPES = (
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
+@constant_under_compile
 def cuda_toolkit(device: torch.device) -> str | None:
     """The `Toolkit` of the graph kernels."""
     return _obstacle(device)
-
-
-# What torch.compiler.assume_constant_result does, except that it imports Dynamo and with it Triton.
-cuda_toolkit._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def launch(name: str, *arguments: Tensor | float) -> None:
@@ -79,4 +77,4 @@ def _call_on(device: torch.device, function: Callable[..., None], *arguments: An
 
 
 def _current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return current_stream_handle(device.index)

@@ -11,27 +11,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as module_globals
+
+from slotfuse.torch_internals import has_hooks, is_parametrized, own_parameters
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
 
 # cuBLAS keeps its fastest kernels for widths that are multiples of this. A CPU gains nothing.
 COLUMN_ALIGNMENT = {"cuda": 64}
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs any hook, its own or a global one."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or module_globals._global_forward_pre_hooks
-        or module_globals._global_forward_hooks
-        or module_globals._global_backward_pre_hooks
-        or module_globals._global_backward_hooks
-    )
 
 
 def runs_as(module: nn.Module, kind: type[nn.Module], method: str = "forward") -> bool:
@@ -48,9 +35,9 @@ def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
 
     It does not if it is wrapped, overridden, hooked, parametrized, quantized or sharded.
     """
-    if not runs_as(module, kind) or has_hooks(module) or "parametrizations" in module._modules:
+    if not runs_as(module, kind) or has_hooks(module) or is_parametrized(module):
         return False
-    for parameter in module._parameters.values():
+    for parameter in own_parameters(module):
         if parameter is not None and type(parameter) not in (nn.Parameter, Tensor):
             return False
     return True

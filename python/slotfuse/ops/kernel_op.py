@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from slotfuse.torch_internals import in_dispatch_mode, is_batched_gradient, is_lazy_zero
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -47,12 +49,12 @@ def kernel_op(
 
         @wraps(launch)
         def call(*args: Any) -> R:
-            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            if torch.compiler.is_compiling() or in_dispatch_mode():
                 return registered(*args)
             needs_grad = False
             for arg in args:
                 if isinstance(arg, Tensor):
-                    if type(arg) not in (Tensor, Parameter) or arg.is_neg() or arg._is_zerotensor():
+                    if type(arg) not in (Tensor, Parameter) or arg.is_neg() or is_lazy_zero(arg):
                         return registered(*args)
                     needs_grad |= arg.requires_grad
             return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)
@@ -75,7 +77,7 @@ def _attach_autograd(
         given = [gradient for gradient in gradients if gradient is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(given[0]):
+        if torch.is_grad_enabled() or is_batched_gradient(given[0]):
             raise RuntimeError(
                 f"{name}: the kernel has no second derivative and takes no batched gradients; "
                 "run the forward pass under slotfuse.use_backend('reference')"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.torch_internals import in_function_transform
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Tensor:
@@ -15,7 +16,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtyp
     y = x * (x * x).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
     if weight is not None:
         # In place, autograd would keep a copy, and vmap could not batch the weight alone.
-        tracked = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        tracked = torch.is_grad_enabled() or in_function_transform()
         y = y * weight if tracked else y.mul_(weight)
     return y.to(out_dtype)
 

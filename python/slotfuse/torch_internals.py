@@ -1,0 +1,103 @@
+"""Every private interface of PyTorch that slotfuse relies on. No other source file names one.
+
+Each function answers a question for which PyTorch has no public call, and has a test in
+tests/test_torch_internals.py that fails when a new version of PyTorch changes the answer.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# What is running around a call
+
+
+def in_function_transform() -> bool:
+    """Whether a transform of `torch.func`, such as `vmap` or `grad`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on, as it is inside `forward_ad.dual_level`."""
+    return forward_ad._current_level >= 0
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode`, such as a FLOP counter or fake tensors, sees each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def running_checkpoint() -> object:
+    """What identifies the non-reentrant checkpoint whose forward or recomputation this is, if any.
+
+    Both passes install hooks for saved tensors, and both hooks close over the same frame object.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
+# Tensors
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Whether `tensor` is one of autograd's all-zero gradients, which own no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_batched_gradient(gradient: Tensor) -> bool:
+    """Whether `gradient` comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def current_stream_handle(device_index: int) -> int:
+    """``torch.cuda.current_stream(device_index).cuda_stream``, without building the object."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+# Modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs any hook, its own or a global one."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_backward_pre_hooks
+        or module_globals._global_backward_hooks
+    )
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    """As `parametrize.is_parametrized`, which raises and catches an error for each plain module."""
+    return "parametrizations" in module._modules
+
+
+def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
+    """``module.parameters(recurse=False)`` without its generators. An absent bias is None."""
+    return module._parameters.values()
+
+
+# Compilation
+
+
+def constant_under_compile(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which imports Dynamo and with it Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
