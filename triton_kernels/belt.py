@@ -23,9 +23,7 @@ from torch import Tensor
 from slotfuse.precision import wide_dtype
 from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, triton_dtype, view
 from slotfuse.triton_kernels.rows import load_rows, store_rows
-
-# A belt is small and these kernels wait on latency, so each thread takes only 8 elements.
-_TILE_ELEMENTS = 1024
+from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 
 
 @triton.jit
@@ -215,8 +213,19 @@ def _same_for_all_slots(x: Tensor | None) -> View | None:
     return None if x is None else (x, x.stride(0), 0, x.stride(1))
 
 
+def _usual_tiles() -> RowTiles:
+    """A belt is small and these kernels wait on latency, so each thread takes only 8 elements."""
+    return RowTiles(elements=1024, warps=4)
+
+
+_CANDIDATES = {"elements": (256, 512, 1024, 2048), "warps": (1, 2, 4, 8)}
+_forward_tiles = tile_rule("belt_shift forward", **_CANDIDATES)(_usual_tiles)
+_backward_tiles = tile_rule("belt_shift backward", **_CANDIDATES)(_usual_tiles)
+
+
 def _run(
     kernel: Any,
+    tiles: RowTiles,
     ingredients: Sequence[Any],
     inputs: Sequence[Tensor | None],
     outputs: Sequence[Tensor | None],
@@ -224,8 +233,8 @@ def _run(
 ) -> None:
     e = ingredients[0]
     batch, n_slots, width = e.shape
-    cols = min(padded(width), _TILE_ELEMENTS)
-    rows = _TILE_ELEMENTS // cols
+    cols = min(padded(width), tiles.elements)
+    rows = tiles.elements // cols
     launch(
         kernel,
         ceil_div(batch * n_slots, rows),
@@ -241,7 +250,7 @@ def _run(
         ROWS=rows,
         COLS=cols,
         WIDE=triton_dtype(wide_dtype(*ingredients, *inputs)),
-        num_warps=4,
+        num_warps=tiles.warps,
     )
 
 
@@ -254,7 +263,8 @@ def forward(
     m_next: Tensor,
 ) -> None:
     """`ingredients` are the op's first six arguments; the plain shift has None for two of them."""
-    _run(_forward_kernel, ingredients, (clamp_values, clamp_mask), (e_next, m_next), front_slots)
+    inputs, outputs = (clamp_values, clamp_mask), (e_next, m_next)
+    _run(_forward_kernel, _forward_tiles(), ingredients, inputs, outputs, front_slots)
 
 
 def backward(
@@ -266,4 +276,5 @@ def backward(
     gradients: Sequence[Tensor | None],
 ) -> None:
     """`gradients` are those of the `ingredients`, then that of the clamp values."""
-    _run(_backward_kernel, ingredients, (clamp_mask, d_e_next, d_m_next), gradients, front_slots)
+    inputs = clamp_mask, d_e_next, d_m_next
+    _run(_backward_kernel, _backward_tiles(), ingredients, inputs, gradients, front_slots)

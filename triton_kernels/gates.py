@@ -11,8 +11,7 @@ from slotfuse.precision import log_keep_floor, wide_dtype
 from slotfuse.triton_kernels.launch import ceil_div, launch, padded, row_view, triton_dtype
 from slotfuse.triton_kernels.products import softmax_over_slots
 from slotfuse.triton_kernels.tiles import load_tile, store_tile
-
-_TILE_ELEMENTS = 1024
+from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 
 
 @triton.jit
@@ -98,11 +97,17 @@ def _backward_kernel(
     store_tile(d_eta_out, rows, n_rows, tl.arange(0, 1), 1, total * closed)
 
 
+@tile_rule("slot_gates", elements=(256, 512, 1024, 2048), warps=(1, 2, 4, 8))
+def _tiles(slots: int) -> RowTiles:
+    return RowTiles(elements=1024, warps=4 if slots <= 1024 else 8)
+
+
 def _run(kernel: Any, route_logits: Tensor, eta_logits: Tensor, *rest: Tensor | None) -> None:
     n_slots, n_rows = route_logits.shape[-1], eta_logits.numel()
     wide = wide_dtype(route_logits, eta_logits)
     slots = padded(n_slots)
-    rows = max(_TILE_ELEMENTS // slots, 1)
+    tiles = _tiles(slots)
+    rows = max(tiles.elements // slots, 1)
     launch(
         kernel,
         ceil_div(n_rows, rows),
@@ -114,7 +119,7 @@ def _run(kernel: Any, route_logits: Tensor, eta_logits: Tensor, *rest: Tensor | 
         SLOTS=slots,
         LEAST_KEEP=math.exp(log_keep_floor(wide)),
         WIDE=triton_dtype(wide),
-        num_warps=4 if slots <= _TILE_ELEMENTS else 8,
+        num_warps=tiles.warps,
     )
 
 

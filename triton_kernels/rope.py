@@ -24,9 +24,8 @@ from slotfuse.triton_kernels.rows import (
     store_rows,
     sum_partials,
 )
+from slotfuse.triton_kernels.tuning import RowTiles, TileRule, tile_rule
 
-# Each thread makes one 16-byte load of each half of a half-precision input.
-_TILE_ELEMENTS, _WARP_ELEMENTS = 1024, 256
 # A row's addresses take registers, so tiny heads stop at one row a thread.
 _MOST_ROWS = 128
 
@@ -252,13 +251,26 @@ def _backward_kernel(
     # fmt: on
 
 
-def _tiling(q_out: Tensor, k_out: Tensor) -> tuple[int, int, dict[str, Any]]:
+def _usual_tiles(cols: int) -> RowTiles:
+    """Each thread makes one 16-byte load of each half of a half-precision input."""
+    return RowTiles(elements=1024, warps=max(cols // 256, 4))
+
+
+_CANDIDATES = {"elements": (512, 1024, 2048, 4096), "warps": (2, 4, 8)}
+_forward_tiles = tile_rule("rope forward", **_CANDIDATES)(_usual_tiles)
+_backward_tiles = tile_rule("rms_norm_rope backward", **_CANDIDATES)(_usual_tiles)
+
+
+def _tiling(
+    rule: TileRule[[int], RowTiles], q_out: Tensor, k_out: Tensor
+) -> tuple[int, int, dict[str, Any]]:
     """The number of tiles of q and of k, and the settings that both kernels take."""
     batch, length, heads, width = q_out.shape
     groups, cols = k_out.shape[2], padded(width // 2)
-    rows = max(min(_TILE_ELEMENTS // cols, _MOST_ROWS), 1)
+    tiles = rule(cols)
+    rows = max(min(tiles.elements // cols, _MOST_ROWS), 1)
     settings = {"H": heads, "G": groups, "HALF": width // 2, "ROWS": rows, "COLS": cols}
-    settings["num_warps"] = max(rows * cols // _WARP_ELEMENTS, 4)
+    settings["num_warps"] = tiles.warps
     return ceil_div(batch * length * heads, rows), ceil_div(batch * length * groups, rows), settings
 
 
@@ -287,7 +299,7 @@ def forward(
     k_out: Tensor,
 ) -> None:
     """Rotate, forwards or back. Each head is normalised first unless `eps` is None."""
-    q_tiles, k_tiles, settings = _tiling(q_out, k_out)
+    q_tiles, k_tiles, settings = _tiling(_forward_tiles, q_out, k_out)
     launch(
         _forward_kernel,
         q_tiles + k_tiles,
@@ -315,7 +327,7 @@ def backward(
     d_weights: Tensor,
 ) -> None:
     """For `rms_norm_rope`. `inputs` are q and k, their outputs' gradients, and their weights."""
-    q_tiles, k_tiles, settings = _tiling(d_q, d_k)
+    q_tiles, k_tiles, settings = _tiling(_backward_tiles, d_q, d_k)
     wide = wide_dtype(*inputs)
     programs = min(max(q_tiles, k_tiles), resident_programs(d_q.device, settings["num_warps"]))
     partials = d_q.new_empty((programs, d_weights.numel()), dtype=wide)

@@ -9,6 +9,7 @@ A program serves one token and key/value head, with that head's R queries as the
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,6 +25,7 @@ from slotfuse.triton_kernels.products import (
     softmax_over_slots,
 )
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile, store_tile
+from slotfuse.triton_kernels.tuning import FORGET_PLANS, tile_rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,16 +187,29 @@ def _step_kernel(
         store_tile(_queries(out, sample, group, S), rows, S.R, cols, S.Dv, dot(probs, read, S.math))
 
 
+class Tiles(NamedTuple):
+    cols: int
+    warps: int
+
+
+# With fewer than four warps, no dot takes Hopper's wgmma path.
+@tile_rule("slot_attention", cols=(16, 32, 64, 128), warps=(1, 2))
+def _tiles(rows: int, slots: int, width: int, operand_bytes: int) -> Tiles:
+    warps = 1 if rows * slots <= 512 else 2  # one for CDM's [16, 64] tile
+    elements = 4096 * warps // operand_bytes
+    return Tiles(min(max(elements // max(rows, slots), 16), 64, padded(width, 16)), warps)
+
+
 @cache
 def _settings(heads: int, keys: tuple[int, ...], value_width: int, math: Arithmetic) -> Settings:
     n_slots, groups, key_width = keys
     rows, slots = padded(heads // groups, 16), padded(n_slots, 16)
-    # One warp for CDM's [16, 64] tile. With fewer than four, no dot takes Hopper's wgmma path.
-    warps = 1 if rows * slots <= 512 else 2
-    elements = 4096 * warps // (math.operand.primitive_bitwidth // 8)
-    cols = min(max(elements // max(rows, slots), 16), 64, padded(max(key_width, value_width), 16))
+    tiles = _tiles(rows, slots, max(key_width, value_width), math.operand.primitive_bitwidth // 8)
     sizes = (heads // groups, groups, n_slots, key_width, value_width)
-    return Settings(*sizes, rows, slots, cols, warps, math)
+    return Settings(*sizes, rows, slots, tiles.cols, tiles.warps, math)
+
+
+FORGET_PLANS.append(_settings.cache_clear)
 
 
 def _tokens(tensor: Tensor, trailing: int) -> View | None:

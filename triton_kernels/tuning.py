@@ -7,7 +7,7 @@ worth trying for each field, and every one of those must give a right result.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 Tiles = TypeVar("Tiles")
@@ -17,6 +17,15 @@ RULES: dict[str, "TileRule[..., Any]"] = {}
 
 FORGET_PLANS: list[Callable[[], object]] = []
 """Whatever remembers a rule's result adds a function here, to be called when that changes."""
+
+_recordings: list[dict[str, Any]] = []
+
+
+class RowTiles(NamedTuple):
+    """The settings of a kernel whose programs each take whole rows."""
+
+    elements: int  # of a tile, which has as many rows as that allows, and at least one
+    warps: int
 
 
 class TileRule(Generic[P, Tiles]):
@@ -32,7 +41,11 @@ class TileRule(Generic[P, Tiles]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Tiles:
         tiles = self._choose(*args, **kwargs)
-        return tiles._replace(**self._forced) if self._forced else tiles
+        if self._forced:
+            tiles = tiles._replace(**self._forced)
+        for chosen in _recordings:
+            chosen[self.name] = tiles
+        return tiles
 
     @contextmanager
     def forcing(self, **values: Any) -> Iterator[None]:
@@ -50,8 +63,7 @@ class TileRule(Generic[P, Tiles]):
 
     def _force(self, values: dict[str, Any]) -> None:
         self._forced = values
-        for forget in FORGET_PLANS:
-            forget()
+        _forget_plans()
 
 
 def tile_rule(
@@ -64,3 +76,19 @@ def tile_rule(
         return rule
 
     return register
+
+
+@contextmanager
+def recording() -> Iterator[dict[str, Any]]:
+    """Gives a dict that gets the latest result of each rule used inside the block, by name."""
+    _forget_plans()
+    _recordings.append({})
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def _forget_plans() -> None:
+    for forget in FORGET_PLANS:
+        forget()
