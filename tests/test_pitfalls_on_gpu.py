@@ -1,5 +1,7 @@
 """The faults that only a GPU can show, for every case."""
 
+import gc
+
 import pytest
 import torch
 from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
@@ -61,6 +63,8 @@ def test_more_samples_than_a_grid_axis_holds(case):
 
 @pytest.mark.slow
 def test_more_than_two_billion_elements(case):
+    gc.collect()
+    torch.cuda.empty_cache()  # the driver counts what the allocator has cached as used
     if torch.cuda.mem_get_info()[0] < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
     inputs = usual_inputs(case)
