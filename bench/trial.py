@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     run: Callable  # the call that is timed
     result: Callable  # -> the tensors that are checked, by name
     held_bytes: int | None = 0  # counts towards peak memory; None if the peak cannot be seen
+    replayable: bool = False  # whether `run` is also timed from a CUDA graph
 
 
 class Unchecked(NamedTuple):

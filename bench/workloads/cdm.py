@@ -6,8 +6,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from bench.plain import cdm as plain_cdm
+from bench.plain import cdm_generation
 from bench.trial import original
-from bench.workloads.model import EAGER, Model
+from bench.workloads.model import EAGER, Model, with_weights_of
 from slotfuse.models.cdm import CDMBlockV2, CDMConfigV2, CDMLanguageModelV2
 
 theirs = partial(original, "cdm_model_v2")
@@ -36,6 +38,10 @@ def twin(kind, ours):
     return getattr(theirs(), kind)(theirs().CDMConfigV2(**asdict(ours.cfg)))
 
 
+def plain(kind, ours):
+    return with_weights_of(ours, getattr(plain_cdm, kind)(ours.cfg))
+
+
 def original_loss(model, tokens, targets):
     logits, aux_loss = model(tokens)
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + aux_loss
@@ -46,12 +52,18 @@ def generate(model, prompt, new):
     return tokens[:, :1], tokens
 
 
+def plain_generate(model, prompt, new):
+    tokens = cdm_generation.generate(model, prompt, new)
+    return tokens[:, :1], tokens
+
+
 WORKLOADS = [
     Model(
         "CDM block",
         make_block,
         lambda block, x: block(x),
         partial(twin, "CDMBlockV2"),
+        plain=partial(plain, "CDMBlockV2"),
         cannot_compile=UNROLLS,
     ),
     Model(
@@ -60,6 +72,7 @@ WORKLOADS = [
         lambda model, tokens, targets: model(tokens, targets=targets),
         partial(twin, "CDMLanguageModelV2"),
         original_loss,
+        plain=partial(plain, "CDMLanguageModelV2"),
         cannot_compile=UNROLLS,
     ),
     Model(
@@ -69,6 +82,8 @@ WORKLOADS = [
         partial(twin, "CDMLanguageModelV2"),
         # The original drops the prompt's last write, so only its first token can be checked.
         lambda model, **inputs: generate(model, **inputs)[0],
+        plain=partial(plain, "CDMLanguageModelV2"),
+        call_plain=plain_generate,
         contenders=EAGER,
         autocast=False,
     ),

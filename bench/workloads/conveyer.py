@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import slotfuse
+from bench.plain import ops as plain
+from bench.plain.conveyer import PlainConveyer
 from bench.trial import Unchecked, original
 from bench.workloads.model import EAGER, Model
-from bench.workloads.op import Entry, Op, with_compiled
+from bench.workloads.op import Entry, Op, baselines
 from slotfuse.models.conveyer import (
     BeltStepOutput,
     ConveyerConfig,
@@ -52,13 +54,19 @@ def shifted(belt):
     return belt.e_soft, belt.m_thought, Unchecked(list(vars(belt).values()))
 
 
+def with_tick(e, m, shift_prob, expand, e_spawn, m_spawn, front_slots):
+    copied = tick_output(e.detach(), m, shift_prob, expand)
+    return e, m, shift_prob, expand, e_spawn, m_spawn, front_slots, copied
+
+
+def plain_shift(*arguments):
+    *belt, copied = arguments
+    return *plain.belt_shift(*belt), Unchecked(plain.shifted_copies(copied))
+
+
 def original_shift():
     """`shift_belt_left` on a stand-in for the model, which hands it the spawns."""
     shift = theirs().ConveyerDiffusionLM.shift_belt_left
-
-    def prepare(e, m, shift_prob, expand, e_spawn, m_spawn, front_slots):
-        copied = tick_output(e.detach(), m, shift_prob, expand)
-        return e, m, shift_prob, expand, e_spawn[:, None], m_spawn[:, None], front_slots, copied
 
     def function(e, m, shift_prob, expand, e_spawn, m_spawn, front_slots, copied):
         model = SimpleNamespace(
@@ -66,12 +74,12 @@ def original_shift():
             vocab_size=VOCABULARY,
             d_model=e.shape[-1],
             cfg=SimpleNamespace(use_elastic_planning=True),
-            spawn_raw_dough=lambda **_: (e_spawn, m_spawn),
+            spawn_raw_dough=lambda **_: (e_spawn[:, None], m_spawn[:, None]),
         )
         moving = {"e_soft": e, "m_updated": m, "shift_prob": shift_prob, "expand_cand": expand}
         return shifted(shift(model, SimpleNamespace(**vars(copied) | moving), 0))
 
-    return Entry(function, prepare)
+    return Entry(function, with_tick)
 
 
 def make_model(**config):
@@ -174,13 +182,14 @@ WORKLOADS = [
         "belt_shift",
         make_belt,
         Entry(slotfuse.belt_shift),
-        with_compiled("original", original_shift),
+        baselines(Entry(plain_shift, with_tick), original_shift),
     ),
     Model(
         "Conveyer shift_belt_left",
         make_shift,
         lambda model, tick, **moving: shifted(model.shift_belt_left(tick, 0)),
         twin,
+        plain=PlainConveyer,
     ),
     Model(
         "Conveyer training",
@@ -188,6 +197,7 @@ WORKLOADS = [
         lambda model, **batch: model(**batch, start_tick=START_TICK),
         twin,
         original_loss,
+        plain=PlainConveyer,
     ),
     Model(
         "Conveyer generation",
@@ -195,6 +205,7 @@ WORKLOADS = [
         lambda model, prompt, new: model.generate(prompt, new, top_k=1)[:, prompt.shape[1] :],
         twin,
         original_generation,
+        plain=PlainConveyer,
         contenders=EAGER,
         autocast=False,
     ),

@@ -5,8 +5,9 @@ from functools import partial
 import torch
 
 import slotfuse
+from bench.plain import ops as plain
 from bench.trial import original, peer
-from bench.workloads.op import Entry, Op, with_compiled
+from bench.workloads.op import Entry, Op, baselines
 
 GraphOp = partial(Op, half_precision=False)
 theirs = partial(original, "n_transformer")
@@ -77,12 +78,11 @@ def original_connectivity():
 
 def cupy_connectivity():
     cupy = peer("cupy")
-    return Entry(
-        lambda laplacian: torch.from_dlpack(cupy.linalg.eigvalsh(cupy.from_dlpack(laplacian)))[
-            :, 1
-        ],
-        lambda graph: (graph.laplacian(),),
-    )
+
+    def function(laplacian):
+        return torch.from_dlpack(cupy.linalg.eigvalsh(cupy.from_dlpack(laplacian)))[:, 1]
+
+    return Entry(function, lambda graph: (graph.laplacian(),), replayable=False)
 
 
 WORKLOADS = [
@@ -90,43 +90,55 @@ WORKLOADS = [
         "knn",
         make_features,
         Entry(slotfuse.knn, finish=cosines_of),
-        with_compiled("original", lambda: Entry(theirs().knn_indices, finish=cosines_of)),
+        baselines(
+            Entry(plain.knn, finish=cosines_of),
+            lambda: Entry(theirs().knn_indices, finish=cosines_of),
+        ),
     ),
     GraphOp(
         "knn_graph + laplacian",
         make_features,
         Entry(lambda features, k: slotfuse.knn_graph(features, k).laplacian()),
-        with_compiled("original", original_graph_laplacian),
+        baselines(
+            Entry(lambda features, k: plain.laplacian(plain.knn_adjacency(features, k))),
+            original_graph_laplacian,
+        ),
     ),
     GraphOp(
         "normalized_laplacian",
         make_weighted,
         Entry(slotfuse.normalized_laplacian),
-        with_compiled("original", lambda: Entry(theirs().normalized_graph_laplacian)),
+        baselines(Entry(plain.laplacian), lambda: Entry(theirs().normalized_graph_laplacian)),
     ),
     GraphOp(
         "laplacian_apply",
         make_field,
         Entry(slotfuse.laplacian_apply),
-        with_compiled("original", original_apply),
+        baselines(
+            Entry(lambda adjacency, x: plain.laplacian(adjacency) @ x, dense), original_apply
+        ),
         rereads=("graph",),
     ),
     GraphOp(
         "total_variation",
         make_field,
         Entry(slotfuse.total_variation, finish=batch_mean),
-        with_compiled("original", original_variation),
+        baselines(Entry(plain.total_variation, dense, batch_mean), original_variation),
     ),
     GraphOp(
         "synchrony",
         make_field,
         Entry(slotfuse.synchrony, finish=batch_mean),
-        with_compiled("original", original_synchrony),
+        baselines(Entry(plain.synchrony, dense, batch_mean), original_synchrony),
     ),
     GraphOp(
         "algebraic_connectivity",
         make_graph,
         Entry(slotfuse.algebraic_connectivity),
-        {"original": original_connectivity, "CuPy": cupy_connectivity},
+        {
+            "original": original_connectivity,
+            "plain": lambda: Entry(plain.algebraic_connectivity, dense),
+            "CuPy": cupy_connectivity,
+        },
     ),
 ]

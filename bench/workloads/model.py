@@ -10,9 +10,8 @@ import slotfuse
 from bench.trial import BOTH, STEP, Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
 from slotfuse.cuda_graph import CapturedStep
 
-EAGER = ("slotfuse", "slotfuse.patch", "original")
+EAGER = ("slotfuse", "slotfuse.patch", "original", "plain")
 ALL = (*EAGER, "slotfuse captured", "slotfuse compiled and captured", "torch.compile")
-_THEIRS = ("slotfuse.patch", "original", "torch.compile")
 _WARMUP = 3
 
 
@@ -23,9 +22,11 @@ class Model:
     call: Callable  # (our module, **inputs) -> a tensor or a tuple of them
     twin: Callable  # our module -> one of the original's, of the same size
     call_twin: Callable | None = None  # if not `call`
+    plain: Callable | None = None  # our module -> one in plain PyTorch, with the same weights
+    call_plain: Callable | None = None  # if not the twin's call
     contenders: tuple = ALL
     autocast: bool = True  # to bf16, on a GPU
-    cannot_compile: str | None = None  # why torch.compile is not tried on the original
+    cannot_compile: str | None = None  # why torch.compile is not tried on the plain model
 
     def standard(self, row, device):
         """Our model's result on the reference backend, in float32."""
@@ -43,13 +44,7 @@ class Model:
             raise Missing(self.cannot_compile)
 
         model, inputs = self._make(row, device)
-        call = self.call
-        if contender in _THEIRS:
-            twin, call = self.twin(model), self.call_twin or call
-            twin.load_state_dict(model.state_dict())
-            model = twin.to(device)
-        if contender == "slotfuse.patch":
-            slotfuse.patch(model)
+        model, call = self._variant(contender, model)
         if "compile" in contender:
             call = torch.compile(call, dynamic=False)
 
@@ -63,12 +58,32 @@ class Model:
         held = size_in_bytes(list(model.parameters())) * (3 if row.passes == STEP else 1)
         if captured:  # a replay allocates nothing, so it has no peak to read
             run, held = CapturedStep(run, device, warmup=_WARMUP), None
-        return Trial(run, lambda: _result(run, leaves, row, device, captured), held)
+        replayable = contender == "slotfuse" and "slotfuse captured" in self.contenders
+        return Trial(run, lambda: _result(run, leaves, row, device, captured), held, replayable)
+
+    def _variant(self, contender, ours):
+        """A contender's module, and the function that calls it."""
+        call_twin = self.call_twin or self.call
+        if contender in ("plain", "torch.compile"):
+            if self.plain is None:
+                raise Missing("there is no plain version")
+            return self.plain(ours), self.call_plain or call_twin
+        if contender not in ("original", "slotfuse.patch"):
+            return ours, self.call
+        twin = with_weights_of(ours, self.twin(ours))
+        if contender == "slotfuse.patch":
+            slotfuse.patch(twin)
+        return twin, call_twin
 
     def _make(self, row, device):
         torch.manual_seed(0)
         with device:
             return self.make(**row.sizes)
+
+
+def with_weights_of(ours, twin):
+    twin.load_state_dict(ours.state_dict())
+    return twin.to(next(ours.parameters()).device)
 
 
 def _pass(call, model, inputs, passes):

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import torch
 
+from bench.plain.n_transformer import PlainCoupler
 from bench.trial import Missing, Unchecked, original
 from bench.workloads.model import Model
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
@@ -57,13 +58,14 @@ def original_sequence(coupler, state, hidden, logits):
 
 
 WORKLOADS = [
-    Model("N-Transformer step", make_coupler, step, twin, autocast=False),
+    Model("N-Transformer step", make_coupler, step, twin, plain=PlainCoupler, autocast=False),
     Model(
         "N-Transformer sequence",
         make_coupler,
         sequence,
         twin,
         original_sequence,
+        plain=PlainCoupler,
         autocast=False,
         cannot_compile="not run: it would unroll T steps",
     ),

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import slotfuse
+from bench.plain import ops as plain
+from bench.plain.ops import EPS
 from bench.trial import original, peer
-from bench.workloads.op import Entry, Op, with_compiled
-
-EPS = 1e-6
+from bench.workloads.op import Entry, Op, baselines
 
 
 def _weight(dtype, D):
@@ -77,9 +77,12 @@ def heads_first(rotate):
     return function
 
 
-def original_rope():
-    rotate = original("conveyer.model").apply_rope
+def one_by_one(rotate):
     return heads_first(lambda q, k, cos, sin: (rotate(q, cos, sin), rotate(k, cos, sin)))
+
+
+def original_rope():
+    return one_by_one(original("conveyer.model").apply_rope)
 
 
 def liger_rope():
@@ -106,14 +109,14 @@ WORKLOADS = [
         "rms_norm",
         make_norm,
         Entry(lambda x, weight: slotfuse.rms_norm(x, weight, EPS)),
-        with_compiled("original", lambda: Entry(original_norm()))
+        baselines(Entry(plain.rms_norm), lambda: Entry(original_norm()))
         | {"F.rms_norm": lambda: Entry(torch_norm), "Liger": lambda: Entry(liger_norm())},
     ),
     Op(
         "add_rms_norm",
         make_add_norm,
         Entry(lambda x, residual, weight: slotfuse.add_rms_norm(x, residual, weight, EPS)),
-        with_compiled("original", lambda: after_adding(original_norm()))
+        baselines(after_adding(plain.rms_norm), lambda: after_adding(original_norm()))
         | {"F.rms_norm": lambda: after_adding(torch_norm), "Liger": liger_add_norm},
         rereads=("residual", "weight"),
     ),
@@ -121,7 +124,7 @@ WORKLOADS = [
         "rope",
         make_rope,
         Entry(slotfuse.rope),
-        with_compiled("original", lambda: Entry(original_rope()))
+        baselines(Entry(one_by_one(plain.rotate)), lambda: Entry(original_rope()))
         | {"Liger": lambda: Entry(liger_rope(), doubled_tables)},
         constants=("cos", "sin"),
         rereads=("cos", "sin"),
@@ -130,7 +133,10 @@ WORKLOADS = [
         "rms_norm_rope",
         make_norm_rope,
         Entry(norm_rope),
-        with_compiled("original", lambda: Entry(in_turn(original_norm(), original_rope())))
+        baselines(
+            Entry(in_turn(plain.rms_norm, one_by_one(plain.rotate))),
+            lambda: Entry(in_turn(original_norm(), original_rope())),
+        )
         | {"Liger": lambda: Entry(in_turn(liger_norm(), liger_rope()), doubled_tables)},
         constants=("cos", "sin"),
     ),

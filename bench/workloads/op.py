@@ -18,15 +18,17 @@ class Entry:
     function: Callable
     prepare: Callable = lambda **inputs: tuple(inputs.values())  # inputs -> arguments
     finish: Callable = lambda outputs, inputs: outputs  # -> the outputs that all contenders share
+    replayable: bool = True  # False if it launches on a stream of its own, which a graph misses
 
 
 def compiled(entry):
     return replace(entry, function=torch.compile(entry.function, dynamic=False))
 
 
-def with_compiled(name, load):
-    """A formulation in plain PyTorch as two contenders: eager, and under `torch.compile`."""
-    return {name: load, "torch.compile": lambda: compiled(load())}
+def baselines(plain, original=None):
+    """The entry `plain`, eager and compiled, after the one that `original` loads, if given."""
+    theirs = {"original": original} if original else {}
+    return theirs | {"plain": lambda: plain, "torch.compile": lambda: compiled(plain)}
 
 
 def on_reference(function):
@@ -69,7 +71,7 @@ class Op:
         ]
         leaves = [x for x in arguments if _is_float(x) and x.requires_grad]
         run = one_pass(lambda: entry.function(*arguments), leaves, row.passes)
-        return Trial(run, lambda: self._result(entry, inputs, row))
+        return Trial(run, lambda: self._result(entry, inputs, row), replayable=entry.replayable)
 
     def _dtype(self, row, device):
         default = "bfloat16" if device.type == "cuda" and self.half_precision else "float32"

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 import slotfuse
 from bench.trial import Missing, original, peer
-from bench.workloads.op import Entry, Op, compiled, on_reference, with_compiled
+from bench.workloads.op import Entry, Op, baselines, compiled, on_reference
 
 _LONGEST_ORIGINAL_SCAN = 4096
+COMPILED_FALLBACK = "torch.compile of our fallback"
 
 
 def make_logits(dtype, B, T, M):
@@ -50,6 +51,21 @@ def make_scan(dtype, B, T, M, D, packed=None):
 
 def scan(gates, values, cu_seqlens):
     return slotfuse.gated_scan(gates, values, cu_seqlens=cu_seqlens)[0]
+
+
+def _spans(length, cu_seqlens):
+    return pairwise([0, length] if cu_seqlens is None else cu_seqlens.tolist())
+
+
+def plain_scan(gates, values, cu_seqlens):
+    written = gates[..., None] * values[:, :, None]  # [B, T, M, D]
+    written, keep, states = written.unbind(1), (1 - gates[..., None]).unbind(1), []
+    for start, end in _spans(len(written), cu_seqlens):
+        state = torch.zeros_like(written[0])
+        for t in range(start, end):
+            states.append(state)
+            state = keep[t] * state + written[t]
+    return torch.stack(states, 1).to(values.dtype)
 
 
 def original_scan():
@@ -150,7 +166,7 @@ def plain_gated_attention(q, k, v, write, log_keep, cu_seqlens):
     write, keep = (_per_head(x, k.shape[2]).mT[..., None] for x in (write, log_keep.exp()))
     written = write * torch.cat([k, v], -1)[:, :, None]  # [B, T, M, G, 2 D]
     written, keep, slots = written.unbind(1), keep.unbind(1), []
-    for start, end in pairwise([0, length] if cu_seqlens is None else cu_seqlens.tolist()):
+    for start, end in _spans(length, cu_seqlens):
         state = 0
         for t in range(start, end):
             state = keep[t] * state + written[t]
@@ -176,7 +192,7 @@ WORKLOADS = [
         Entry(gated_attention),
         {
             "plain": lambda: Entry(plain_gated_attention),
-            "torch.compile": lambda: _compiled_reference(gated_attention),
+            COMPILED_FALLBACK: lambda: _compiled_reference(gated_attention),
             "FLA": fla_gated_attention,
         },
     ),
@@ -186,7 +202,8 @@ WORKLOADS = [
         Entry(scan),
         {
             "original": original_scan,
-            "torch.compile": lambda: _compiled_reference(scan),
+            "plain": lambda: Entry(plain_scan),
+            COMPILED_FALLBACK: lambda: _compiled_reference(scan),
             "FLA chunk_hgrn": lambda: fla_scan("chunk_hgrn", packs=False),
             "FLA fused_recurrent_hgrn": lambda: fla_scan("fused_recurrent_hgrn", packs=True),
             "accelerated-scan": accelerated_scan,
@@ -205,6 +222,6 @@ WORKLOADS = [
         "slot_gates",
         make_logits,
         Entry(slotfuse.slot_gates),
-        with_compiled("plain", lambda: Entry(plain_gates)),
+        baselines(Entry(plain_gates)),
     ),
 ]

@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import plain_cdm
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import slotfuse
+from bench.plain import cdm as plain_cdm
 from slotfuse import patch, unpatch
 from slotfuse.models import cdm
 from slotfuse.models.cdm.folding import can_skip_slots, fold

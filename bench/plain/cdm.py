@@ -1,5 +1,4 @@
-"""CDM from its equations, laid out like the original, so that `patch` has something to work on
-where the original is not at hand. test_patch.py holds it to the original's recording."""
+"""CDM from its equations, laid out like the original, so that they share a state dict."""
 
 from types import SimpleNamespace as CDMConfigV2  # noqa: F401
 
