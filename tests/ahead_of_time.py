@@ -18,11 +18,11 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
-from cases import all_cases
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import slotfuse.backend
+from slotfuse.testing import all_cases
 
 
 class AbsentGpu:

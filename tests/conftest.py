@@ -20,7 +20,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("judging", "cases")
 
 
 def pytest_collection_modifyitems(items):

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from cases import all_cases
+
+from slotfuse.testing import all_cases
 
 SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}
 NAMES = [case.name for case in all_cases() if case.toolkit == "triton"]

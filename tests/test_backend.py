@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cases.gates import GATES
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse import backend, slot_gates, use_backend
+from slotfuse.testing.gates import GATES
 
 
 @pytest.fixture

@@ -5,12 +5,19 @@ from functools import partial
 
 import pytest
 import torch
-from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
-from judging import assert_close, assert_identical
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse import use_backend
+from slotfuse.testing import (
+    all_cases,
+    as_tuple,
+    assert_close,
+    assert_identical,
+    map_tensors,
+    results,
+    seeded_cotangents,
+)
 
 CASES = all_cases()
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
@@ -171,7 +178,9 @@ def test_inference_mode(case, backend, tiny):
 
 
 @with_gradients
-def test_a_second_derivative_is_right_or_raises(case, backend, device):
+def test_a_second_derivative_is_right_in_the_fallback_and_refused_by_the_kernel(
+    case, backend, device
+):
     def penalised(op):
         def with_gradients_as_outputs(**leaves):
             outputs = [x for x in as_tuple(op(**leaves)) if x.requires_grad]
@@ -183,11 +192,11 @@ def test_a_second_derivative_is_right_or_raises(case, backend, device):
 
     inputs = case.inputs(device, torch.float64, **case.tiny)
     expected = case.run(map_tensors(lambda _, x: x.cpu(), inputs), penalised(case.definition))
-    try:
-        actual = case.run(inputs, penalised(case.op))
-    except RuntimeError as error:
-        assert "second derivative" in str(error)  # noqa: PT017
+    if backend == "kernel":
+        with pytest.raises(RuntimeError, match="second derivative"):
+            case.run(inputs, penalised(case.op))
     else:
+        actual = case.run(inputs, penalised(case.op))
         for name in expected:
             torch.testing.assert_close(actual[name].cpu(), expected[name], msg=name)
 

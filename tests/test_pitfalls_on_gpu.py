@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import torch
-from cases import all_cases, as_tuple, map_tensors, results, seeded_cotangents
 from judging import assert_identical
 
 from slotfuse import use_backend
+from slotfuse.testing import all_cases, as_tuple, map_tensors, results, seeded_cotangents
 
 CASES = all_cases()
 pytestmark = pytest.mark.gpu

@@ -2,12 +2,13 @@
 
 from slotfuse import fla, models, nn
 from slotfuse.backend import use_backend
-from slotfuse.graph import Graph
 from slotfuse.ops.belt import belt_shift
 from slotfuse.ops.connectivity import algebraic_connectivity
 from slotfuse.ops.edge_metrics import synchrony, total_variation
+from slotfuse.ops.field import evolve_field
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.ops.gates import slot_gates
+from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn, knn_graph
 from slotfuse.ops.laplacian import laplacian_apply, normalized_laplacian
 from slotfuse.ops.norm import add_rms_norm, rms_norm
@@ -23,6 +24,7 @@ __all__ = [
     "add_rms_norm",
     "algebraic_connectivity",
     "belt_shift",
+    "evolve_field",
     "fla",
     "gated_scan",
     "gated_slot_attention",

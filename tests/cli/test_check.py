@@ -1,30 +1,21 @@
 """`slotfuse check`."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
-import slotfuse.ops
 from slotfuse import use_backend
 from slotfuse.cli import check, main
 from slotfuse.cli.environment import chosen_backend
-from slotfuse.cli.probes import PROBES
+from slotfuse.testing import all_cases, case_named
 
 
-def only(monkeypatch, *names, **changes):
-    probes = [replace(probe, **changes) for probe in PROBES if probe.op in names]
-    monkeypatch.setattr(check, "PROBES", probes)
-
-
-def test_every_op_that_has_a_kernel_has_a_probe():
-    source = "".join(path.read_text() for path in Path(slotfuse.ops.__path__[0]).glob("*.py"))
-    kernels = re.findall(r'@kernel_op\(\s*"(\w+)"', source)
-    ops = {re.sub("_backward|_step", "", kernel) for kernel in kernels}
-    assert "slot_gates" in ops
-    assert ops <= {probe.op for probe in PROBES}
+@pytest.fixture
+def only(monkeypatch):
+    """Restricts the command to some cases, which run in this process."""
+    monkeypatch.setattr(check, "_workers", lambda device: 1)
+    return lambda *names: monkeypatch.setattr(check, "all_cases", lambda: [*map(case_named, names)])
 
 
 def test_every_kernel_agrees_here(device, capsys):
@@ -33,42 +24,50 @@ def test_every_kernel_agrees_here(device, capsys):
     assert status == 0, out
     assert f"torch     {torch.__version__}" in out
     assert f"device    {device.type}" in out
-    for probe in PROBES:
-        verdict = "not run" if probe.toolkit(device) else "ok"
-        assert re.search(rf"^  {re.escape(probe.op)} +{verdict}: ", out, re.M)
+    for case in all_cases():
+        if not check.TOOLKITS[case.toolkit](device):
+            assert re.search(rf"^  {case.name} +ok: .*float32 \de[-+]\d\d", out, re.M)
 
 
 @pytest.mark.parametrize(
     ("launcher", "spoil", "message"),
     [
-        ("forward", lambda out: out.mul_(1.001), "output 1 is off by 1.0e-03"),
-        ("backward", lambda out: out.mul_(1.001), "gradient of eta_logits is off by 1.0e-03"),
-        (
-            "backward",
-            lambda out: out[0, 0].fill_(torch.nan),
-            "gradient of eta_logits is off by nan",
-        ),
+        ("forward", lambda out: out.mul_(1.1), "output 1: RMS error"),
+        ("backward", lambda out: out.mul_(1.1), "d_eta_logits: RMS error"),
+        ("backward", lambda out: out[0, 0].fill_(torch.nan), "d_eta_logits: RMS error nan"),
         ("forward", lambda out: 1 / 0, "ZeroDivisionError"),
     ],
 )
-def test_a_planted_fault_fails_the_command(launcher, spoil, message, monkeypatch, capsys):
+def test_a_planted_fault_fails_the_command(launcher, spoil, message, only, monkeypatch, capsys):
     from slotfuse.triton_kernels import gates
 
     launch = getattr(gates, launcher)
     monkeypatch.setattr(gates, launcher, lambda *args: (launch(*args), spoil(args[-1])))
-    only(monkeypatch, "slot_gates", "belt_shift")
+    only("slot_gates", "synchrony")
     assert main(["check"]) == 1
     out = capsys.readouterr().out
-    assert re.search(f"slot_gates +FAILED: float32: {message}", out)
+    assert re.search(rf"slot_gates +FAILED: b?float\d\d, T=37, M=16: {message}", out)
     assert "1 ok, 1 failed, 0 not run." in out
 
 
-def test_a_kernel_that_cannot_run_is_not_counted_as_passing(monkeypatch, capsys):
-    only(monkeypatch, "knn", toolkit=lambda device: "no reason at all")
+def test_kernels_that_cannot_run_do_not_pass_and_share_one_reason(only, monkeypatch, capsys):
+    only("knn", "synchrony", "evolve_field")
+    monkeypatch.setitem(check.TOOLKITS, "cuda", lambda device: "no reason at all")
     assert main(["check"]) == 0
-    out = capsys.readouterr().out
-    assert "not run: no reason at all" in out
-    assert "0 ok, 0 failed, 1 not run." in out
+    backends, kernels = capsys.readouterr().out.split("Each kernel")
+    assert backends.count("reference: ") == 1
+    assert "  not run: no reason at all\n    knn, synchrony, evolve_field\n" in kernels
+    assert "0 ok, 0 failed, 3 not run." in kernels
+
+
+@pytest.mark.slow
+def test_worker_processes_give_the_same_outcomes(device):
+    probes = check.probes_of(case_named("slot_gates"), device) * 2
+    probes.append(probes[0]._replace(sizes={"M": 0}))
+    *errors, fault = outcomes = list(check._outcomes(probes, workers=2))
+    assert outcomes == list(check._outcomes(probes, workers=1))
+    assert max(errors) < 1e-2
+    assert "M must be at least 1" in fault
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ from slotfuse.models.n_transformer import (
     NTransformerCoupler,
     NTransformersModel,
     PFLosses,
-    recurrence,
 )
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 
@@ -102,21 +101,6 @@ def test_no_logit_depends_on_later_tokens_or_other_samples():
         tokens[0, 4] = (tokens[0, 4] + 1) % SMALL["vocab_size"]
     changed = (logits[0] != logits[1]).any(-1)
     assert changed.tolist() == [[False] * 4 + [True] * 2, [False] * 6]
-
-
-def test_the_recurrence_has_right_derivatives(backend, device):
-    inputs = [torch.randn(*s, 2, 5, 2, device=device).double().requires_grad_() for s in [(), (3,)]]
-
-    def fields(carried, drives):
-        return recurrence.evolve_field(carried, drives, -0.8, 0.3, 2)[0]
-
-    assert torch.autograd.gradcheck(fields, inputs, fast_mode=True)
-    torch.library.opcheck(torch.ops.slotfuse.evolve_field, (*inputs, -0.8, 0.3, 2))
-    if backend == "kernel":
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(fields(*inputs).sum(), inputs, create_graph=True)
-    else:
-        assert torch.autograd.gradgradcheck(fields, inputs, fast_mode=True)
 
 
 def test_gradient_hooks_and_function_transforms_work_on_the_fallback():

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from cases.belt import BELT
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slotfuse import belt_shift
 from slotfuse.nn import BeltShift
+from slotfuse.testing.belt import BELT
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
 

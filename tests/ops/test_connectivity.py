@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
-from cases.graph import second_eigenvalue
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slotfuse import Graph, algebraic_connectivity, knn_graph, use_backend
 from slotfuse.reference.connectivity import by_squaring
+from slotfuse.testing.graph import second_eigenvalue
 
 
 @pytest.fixture(params=["kernel", "reference", "squaring"])

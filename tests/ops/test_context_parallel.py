@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 import torch
-from cases import seeded_cotangents
-from cases.slots import GSA, SCAN
 from torch import distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from slotfuse import use_backend
+from slotfuse.testing import seeded_cotangents
+from slotfuse.testing.slots import GSA, SCAN
 
 
 def check_split(case, lengths, device, wrap=lambda op: op, **sizes):

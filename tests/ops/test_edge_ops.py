@@ -4,7 +4,12 @@ import importlib
 
 import pytest
 import torch
-from cases.graph import (
+from judging import assert_close
+
+import slotfuse
+from slotfuse import Graph, use_backend
+from slotfuse.reference import graph as reference
+from slotfuse.testing.graph import (
     KNN_GRAPH,
     LAPLACIAN_APPLY,
     NORMALIZED_LAPLACIAN,
@@ -12,11 +17,6 @@ from cases.graph import (
     TOTAL_VARIATION,
     make_field,
 )
-from judging import assert_close
-
-import slotfuse
-from slotfuse import Graph, use_backend
-from slotfuse.reference import graph as reference
 
 each_op = pytest.mark.parametrize(
     "case", [LAPLACIAN_APPLY, TOTAL_VARIATION, SYNCHRONY], ids=lambda case: case.name

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from cases import randn
 from judging import assert_close
 
 from slotfuse.fla import chunk_gsa
+from slotfuse.testing import randn
 
 B, T, H, G, DK, DV, M = 2, 5, 4, 2, 3, 6, 7
 

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from cases import randn
-from cases.gates import definition as gates_definition
-from cases.slots import ATTENTION, GSA, STEP, gsa, gsa_definition
 from judging import assert_close
 
 import slotfuse
 from slotfuse.precision import log_keep_floor
+from slotfuse.testing import randn
+from slotfuse.testing.gates import definition as gates_definition
+from slotfuse.testing.slots import ATTENTION, GSA, STEP, gsa, gsa_definition
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
 both_orders = pytest.mark.parametrize("before", [True, False], ids=["before", "after"])

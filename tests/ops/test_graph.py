@@ -4,10 +4,10 @@ import sys
 
 import pytest
 import torch
-from cases.graph import undirected
 
 import slotfuse
 from slotfuse import Graph
+from slotfuse.testing.graph import undirected
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ import importlib
 
 import pytest
 import torch
-from cases.graph import KNN, joined, make_features, nearest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slotfuse import algebraic_connectivity, knn, knn_graph, use_backend
+from slotfuse.testing.graph import KNN, joined, make_features, nearest
 
 
 def check(features, k, device):

@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from cases.norm import ADD_NORM, NORM, normalised
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
@@ -10,6 +9,7 @@ from judging import assert_close
 import slotfuse
 from slotfuse import add_rms_norm, rms_norm
 from slotfuse.nn import AddRMSNorm, RMSNorm
+from slotfuse.testing.norm import ADD_NORM, NORM, normalised
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from cases import as_tuple, map_tensors, results, seeded_cotangents
-from cases.slots import GSA, SCAN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotfuse import use_backend
+from slotfuse.testing import as_tuple, map_tensors, results, seeded_cotangents
+from slotfuse.testing.slots import GSA, SCAN
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
 STATES = {SCAN.name: ("initial_state",), GSA.name: ("keys", "values")}

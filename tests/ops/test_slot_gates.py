@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
-from cases import randn
-from cases.gates import GATES
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slotfuse import slot_gates
+from slotfuse.testing import randn
+from slotfuse.testing.gates import GATES
 
 
 def one_winner(margin, eta, device):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from slotfuse.backend import takes_kernel
 from slotfuse.extension import connectivity_workspace, cuda_toolkit, launch
-from slotfuse.graph import Graph, graph_arguments
+from slotfuse.ops.graph import Graph, graph_arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.reference import connectivity as reference
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from slotfuse.backend import takes_kernel
 from slotfuse.extension import cuda_toolkit, launch
-from slotfuse.graph import Graph, new_graph_tensors
 from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.graph import Graph, new_graph_tensors
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import knn as reference
@@ -44,11 +44,16 @@ def knn_graph(features: Tensor, k: int) -> Graph:
 def _check(op: str, features: Tensor, k: int) -> None:
     check = Arguments(op)
     check.tensor("features", features, "B J F")
+    check_neighbours(check, k)
+
+
+def check_neighbours(check: Arguments, k: int) -> None:
+    """Check that J nodes of F features can each choose `k` others."""
     check.at_least(1, "F")
     if isinstance(k, bool) or not isinstance(k, (int, torch.SymInt)):
-        raise TypeError(f"{op}: k must be an int, got {type(k).__name__}")
+        raise TypeError(f"{check.op}: k must be an int, got {type(k).__name__}")
     if not 1 <= k < check["J"]:
-        raise ValueError(f"{op}: k must be from 1 to J - 1 = {check['J'] - 1}, got {k}")
+        raise ValueError(f"{check.op}: k must be from 1 to J - 1 = {check['J'] - 1}, got {k}")
 
 
 def takes_knn_kernel(op: str, features: Tensor, k: int) -> bool:

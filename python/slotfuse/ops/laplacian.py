@@ -6,8 +6,8 @@ from torch import Tensor
 
 from slotfuse.backend import takes_kernel
 from slotfuse.extension import cuda_toolkit, launch
-from slotfuse.graph import Graph, graph_arguments
 from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.graph import Graph, graph_arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import laplacian as reference

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slotfuse.graph import Graph
 from slotfuse.models.n_transformer.config import NTCfg, PFConfig, check_config
 from slotfuse.models.n_transformer.field import (
     PFAdapterOut,
@@ -23,9 +22,10 @@ from slotfuse.models.n_transformer.heads import (
     PFIntrospection,
 )
 from slotfuse.models.n_transformer.light_cone import LCAParams, LCAWrapper
-from slotfuse.models.n_transformer.recurrence import evolve_field
 from slotfuse.nn.projections import has_hooks, runs_as
 from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.field import evolve_field
+from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn_graph
 from slotfuse.precision import wide_dtype
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.graph import Graph
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.edge_metrics import total_variation
+from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn
 from slotfuse.ops.laplacian import normalized_laplacian
 from slotfuse.precision import wide_dtype, without_autocast

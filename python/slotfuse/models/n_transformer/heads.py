@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from slotfuse.graph import Graph
 from slotfuse.models.n_transformer.field import perceptron
 from slotfuse.models.n_transformer.geometry import (
     Adjacency,
@@ -14,6 +13,7 @@ from slotfuse.models.n_transformer.geometry import (
 )
 from slotfuse.ops.connectivity import algebraic_connectivity
 from slotfuse.ops.edge_metrics import synchrony
+from slotfuse.ops.graph import Graph
 from slotfuse.ops.laplacian import normalized_laplacian
 from slotfuse.precision import wide_dtype, without_autocast
 

@@ -1,27 +1,35 @@
+"""The cases of the norms."""
+
+from typing import Any
+
+from torch import Tensor
+
 import slotfuse
-from cases import Case, randn
+from slotfuse.testing.case import Case, Inputs, randn
 
 
-def normalised(x, weight, eps):
+def normalised(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     y = x / ((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps).sqrt()
     return y if weight is None else y * weight
 
 
-def added_and_normalised(x, residual, weight, eps):
+def added_and_normalised(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
     return normalised(x + residual, weight, eps), x + residual
 
 
 # eps is large enough to matter: without it the gradient at D = 1 is nothing but rounding.
-def make(B=2, T=5, D=24, weighted=True):
+def make(B: int = 2, T: int = 5, D: int = 24, weighted: bool = True) -> Inputs:
     return {"x": randn(B, T, D), "weight": 1 + randn(D) / 2 if weighted else None, "eps": 0.05}
 
 
-def make_with_residual(**sizes):
+def make_with_residual(**sizes: Any) -> Inputs:
     inputs = make(**sizes)
     return inputs | {"residual": randn(*inputs["x"].shape)}
 
 
-SIZES = {
+SIZES: dict[str, Any] = {
     "tiny": {"T": 2, "D": 5},
     "awkward": (
         {"D": 1},
@@ -32,6 +40,7 @@ SIZES = {
         {"D": 16400, "T": 1},
     ),
     "tiles": tuple({"D": D, "T": 33} for D in (384, 48, 2048, 4096, 16384, 65536, 8192)),
+    "probes": ({"T": 37, "D": 384},),
 }
 NORM = Case(
     name="rms_norm",

@@ -1,11 +1,17 @@
+"""The cases of the graph ops."""
+
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import slotfuse
-from cases import Case, randn
 from slotfuse import Graph
+from slotfuse.testing.case import Case, Inputs, randn
 
 
-def nearest(features, k):
+def nearest(features: Tensor, k: int) -> Tensor:
     """int64 [B, J, k] by sorting each node's cosines."""
     indices = torch.empty(*features.shape[:2], k, dtype=torch.int64)
     for b, nodes in enumerate(features):
@@ -17,26 +23,26 @@ def nearest(features, k):
     return indices
 
 
-def undirected(edges):
+def undirected(edges: Tensor) -> Tensor:
     return (edges | edges.mT) & ~torch.eye(edges.shape[-1], dtype=torch.bool, device=edges.device)
 
 
-def joined(indices):
+def joined(indices: Tensor) -> Tensor:
     B, J, _ = indices.shape
     return undirected(torch.zeros(B, J, J, dtype=torch.bool).scatter(-1, indices.cpu(), True))
 
 
-def laplacian(adjacency):
+def laplacian(adjacency: Tensor) -> Tensor:
     scale = torch.diag_embed((adjacency.sum(-1) + 1e-8) ** -0.5)
     return torch.eye(adjacency.shape[-1], dtype=torch.float64) - scale @ adjacency @ scale
 
 
-def second_eigenvalue(edges):
+def second_eigenvalue(edges: Tensor) -> Tensor:
     return torch.linalg.eigvalsh(laplacian(undirected(edges).cpu().double()))[:, 1]
 
 
-def mean_over_edges(value):
-    def definition(edges, x):
+def mean_over_edges(value: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def definition(edges: Tensor, x: Tensor) -> Tensor:
         means = x.sum((1, 2)) * 0
         for b, adjacency in enumerate(undirected(edges)):
             i, j = adjacency.nonzero(as_tuple=True)
@@ -46,62 +52,70 @@ def mean_over_edges(value):
     return definition
 
 
-def distance(a, b):
+def distance(a: Tensor, b: Tensor) -> Tensor:
     squared = (a - b).square().sum(-1)
     return squared[squared != 0].sqrt()
 
 
-def cosine(a, b):
+def cosine(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1) / a.norm(dim=-1).clamp_min(1e-8) / b.norm(dim=-1).clamp_min(1e-8)
 
 
-def on_graph(op):
-    def call(edges, **others):
+def on_graph(op: Callable[..., Any]) -> Callable[..., Any]:
+    def call(edges: Tensor, **others: Tensor) -> Any:
         return op(Graph.from_dense(edges), **others)
 
     return call
 
 
-def dense_forms(graph):
+def dense_forms(graph: Graph) -> tuple[Tensor, Tensor, Tensor]:
     return graph.adjacency(), graph.laplacian(), graph.degrees.long()
 
 
-def dense_definitions(edges):
+def dense_definitions(edges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     adjacency = undirected(edges)
     return adjacency.double(), laplacian(adjacency.double()), adjacency.sum(-1)
 
 
-def make_features(B=2, J=37, F=5, k=4):
-    """Features whose ranking is the same in float32 as in float64, however they are rounded."""
+def make_features(B: int = 2, J: int = 37, F: int = 5, k: int = 4, ties: bool = False) -> Inputs:
+    """Unless `ties` are allowed, the ranking is the same in float32 as in float64."""
     features = randn(B, J, F)
-    while (unsure := near_ties(features, k)).any():
+    while not ties and (unsure := near_ties(features, k)).any():
         features[unsure] = randn(int(unsure.sum()), F)
     return {"features": features, "k": k}
 
 
-def near_ties(features, k):
+def near_ties(features: Tensor, k: int, margin: float = 5e-7) -> Tensor:
+    """The nodes that have two neighbours within `margin`, however the features are rounded."""
     unsure = torch.zeros(features.shape[:2], dtype=torch.bool)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         unit = torch.nn.functional.normalize(features.to(dtype).double(), dim=-1)
         best = (unit @ unit.mT).topk(min(k + 2, features.shape[1])).values
-        unsure |= (best.diff() > -5e-7).any(-1)
+        unsure |= (best.diff() > -margin).any(-1)
     return unsure
 
 
-def make_edges(B=2, J=37, degree=6):
+def make_edges(B: int = 2, J: int = 37, degree: int = 6) -> Inputs:
     return {"edges": torch.rand(B, J, J) < degree / (2 * J)}
 
 
-def make_field(B=2, J=37, F=5, degree=6):
+def make_field(B: int = 2, J: int = 37, F: int = 5, degree: int = 6) -> Inputs:
     # The offset keeps the mean cosine, on whose scale its error is judged, away from zero.
     return make_edges(B, J, degree) | {"x": randn(B, J, F) + 1}
 
 
-def make_weights(B=2, J=37):
+def make_weights(B: int = 2, J: int = 37) -> Inputs:
     return {"adjacency": randn(B, J, J).relu() + 0.05}
 
 
-def graph_case(name, op, definition, make, *inputs, **settings):
+def graph_case(
+    name: str,
+    op: Callable[..., Any],
+    definition: Callable[..., Any],
+    make: Callable[..., Inputs],
+    *inputs: str,
+    **settings: Any,
+) -> Case:
     return Case(
         name=name,
         op=op,
@@ -114,7 +128,7 @@ def graph_case(name, op, definition, make, *inputs, **settings):
     )
 
 
-NEIGHBOURS = {
+NEIGHBOURS: dict[str, Any] = {
     "constants": ("features",),
     "tiny": {"J": 6, "F": 3, "k": 2},
     "awkward": (
@@ -125,7 +139,7 @@ NEIGHBOURS = {
     ),
     "tiles": ({"J": 256, "F": 16, "k": 16}, {"J": 520, "F": 256, "k": 33}),
 }
-FIELD = {
+FIELD: dict[str, Any] = {
     "tiny": {"J": 6, "F": 3, "degree": 4},
     "awkward": ({"J": 1}, {"J": 2, "degree": 4}, {"J": 9, "F": 129}, {"J": 65, "F": 24}, {"F": 0}),
     "tiles": ({"J": 256, "F": 16, "degree": 24}, {"J": 1100, "F": 256}),

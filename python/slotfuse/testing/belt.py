@@ -1,29 +1,42 @@
+"""The case of `belt_shift`."""
+
 import torch
+from torch import Tensor
 
 import slotfuse
-from cases import Case, randn
+from slotfuse.testing.case import Case, Inputs, randn
 
 
-def definition(e, m, shift_prob, expand, e_spawn, m_spawn, front_slots, clamp_values, clamp_mask):
+def definition(
+    e: Tensor,
+    m: Tensor,
+    shift_prob: Tensor,
+    expand: Tensor,
+    e_spawn: Tensor,
+    m_spawn: Tensor,
+    front_slots: int,
+    clamp_values: Tensor | None,
+    clamp_mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     n_slots = e.shape[1]
-    e, m, p = [*e.unbind(1), e_spawn], [*m.unbind(1), m_spawn], shift_prob[..., None].unbind(1)
+    es, ms, p = [*e.unbind(1), e_spawn], [*m.unbind(1), m_spawn], shift_prob[..., None].unbind(1)
     e_next, m_next = [], []
     for i in range(n_slots):
         if front_slots >= n_slots or i < front_slots - 1:
-            e_slot, m_slot = e[i + 1], m[i + 1]
+            e_slot, m_slot = es[i + 1], ms[i + 1]
         elif i == front_slots - 1:
-            e_slot, m_slot = e[i + 1], p[i + 1] * m[i + 1] + (1 - p[i + 1]) * expand
+            e_slot, m_slot = es[i + 1], p[i + 1] * ms[i + 1] + (1 - p[i + 1]) * expand
         else:
-            e_slot = p[i] * e[i + 1] + (1 - p[i]) * e[i]
-            m_slot = p[i] * m[i + 1] + (1 - p[i]) * m[i]
-        if clamp_mask is not None:
+            e_slot = p[i] * es[i + 1] + (1 - p[i]) * es[i]
+            m_slot = p[i] * ms[i + 1] + (1 - p[i]) * ms[i]
+        if clamp_mask is not None and clamp_values is not None:
             e_slot = torch.where(clamp_mask[:, i, None], clamp_values[:, i], e_slot)
         e_next.append(e_slot)
         m_next.append(m_slot)
     return torch.stack(e_next, 1), torch.stack(m_next, 1)
 
 
-def make(B=2, S=9, D=24, F=3, clamp=True):
+def make(B: int = 2, S: int = 9, D: int = 24, F: int = 3, clamp: bool = True) -> Inputs:
     return {
         "e": randn(B, S, D),
         "m": randn(B, S, D),
@@ -59,5 +72,6 @@ BELT = Case(
         {"D": 24},
         {"D": 4100},
     ),
+    probes=({"S": 16, "D": 48, "F": 4},),
 )
 CASES = [BELT]

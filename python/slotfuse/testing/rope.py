@@ -1,19 +1,26 @@
+"""The cases of the rotary embedding."""
+
+from typing import Any
+
 import torch
+from torch import Tensor
 
 import slotfuse
-from cases import Case, randn
-from cases.norm import normalised
+from slotfuse.testing.case import Case, Inputs, Sizes, randn
+from slotfuse.testing.norm import normalised
 
 
-def rotated(q, k, cos, sin, positions):
+def rotated(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
+) -> tuple[Tensor, Tensor]:
     batch, length = q.shape[:2]
-    positions = (torch.arange(length) if positions is None else positions).expand(batch, length)
+    rows = (torch.arange(length) if positions is None else positions).expand(batch, length)
 
-    def rotate(x):
+    def rotate(x: Tensor) -> Tensor:
         out, half = x.clone(), x.shape[-1] // 2
         for b in range(batch):
             for t in range(length):
-                c, s = cos[positions[b, t]], sin[positions[b, t]]
+                c, s = cos[rows[b, t]], sin[rows[b, t]]
                 out[b, t, :, :half] = x[b, t, :, :half] * c - x[b, t, :, half:] * s
                 out[b, t, :, half:] = x[b, t, :, half:] * c + x[b, t, :, :half] * s
         return out
@@ -21,11 +28,27 @@ def rotated(q, k, cos, sin, positions):
     return rotate(q), rotate(k)
 
 
-def normalised_and_rotated(q, k, q_weight, k_weight, cos, sin, positions, eps):
+def normalised_and_rotated(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
     return rotated(normalised(q, q_weight, eps), normalised(k, k_weight, eps), cos, sin, positions)
 
 
-def make(B=2, T=5, H=4, G=2, D=24, positions="per sample"):
+def make(
+    B: int = 2,
+    T: int = 5,
+    H: int = 4,
+    G: int = 2,
+    D: int = 24,
+    positions: str | None = "per sample",
+) -> Inputs:
     angles = 3 * randn(T + 3, D // 2)
     shape = {"per sample": (B, T), "shared": (T,), None: None}[positions]
     return {
@@ -37,19 +60,19 @@ def make(B=2, T=5, H=4, G=2, D=24, positions="per sample"):
     }
 
 
-def make_with_weights(D=24, weighted=("q", "k"), **sizes):
+def make_with_weights(D: int = 24, weighted: tuple[str, ...] = ("q", "k"), **sizes: Any) -> Inputs:
     weights = {f"{x}_weight": 1 + randn(D) / 2 if x in weighted else None for x in "qk"}
     return make(D=D, **sizes) | weights | {"eps": 0.05}
 
 
-AWKWARD = (
+AWKWARD: tuple[Sizes, ...] = (
     {"D": 2, "T": 1, "positions": "shared"},
     {"D": 100, "T": 17, "H": 3, "G": 1, "positions": None},
     {"D": 72, "H": 1, "G": 5},
     {"H": 0},
     {"T": 0, "positions": None},
 )
-SHARED = {
+SHARED: dict[str, Any] = {
     "activations": ("q", "k"),
     "batched": ("q", "k", "positions"),
     "constants": ("cos", "sin"),
@@ -61,6 +84,7 @@ SHARED = {
         {"D": 256},
         {"D": 4096},
     ),
+    "probes": ({"T": 37, "D": 48},),
 }
 ROPE = Case(name="rope", op=slotfuse.rope, definition=rotated, make=make, awkward=AWKWARD, **SHARED)
 NORM_ROPE = Case(

@@ -109,7 +109,8 @@ class Graph:
 
 
 torch.export.register_dataclass(Graph, serialized_type_name="slotfuse.Graph")
-torch.serialization.add_safe_globals([Graph])
+# Files that version 0.1.0 saved know the class by the second name.
+torch.serialization.add_safe_globals([Graph, (Graph, "slotfuse.graph.Graph")])
 
 
 def graph_arguments(op: str, graph: Graph) -> Arguments:
