@@ -1,9 +1,9 @@
 """Every tile setting that a sweep may try gives a right result."""
 
 import pytest
-from cases import all_cases
 
 from slotfuse import use_backend
+from slotfuse.testing import all_cases
 from slotfuse.triton_kernels import tuning
 
 CASES = [case for case in all_cases() if case.toolkit == "triton"]

@@ -14,6 +14,7 @@ import slotfuse
 from bench.plain import ops as plain
 from bench.plain.conveyer import PlainConveyer
 from bench.trial import Unchecked, original
+from bench.workloads.inputs import make_belt
 from bench.workloads.model import EAGER, Model
 from bench.workloads.op import Entry, Op, baselines
 from slotfuse.models.conveyer import (
@@ -27,19 +28,6 @@ from slotfuse.models.conveyer.generation import LEAD_IN
 theirs = partial(original, "conveyer.model")
 VOCABULARY = ConveyerConfig().vocab_size
 START_TICK, PROMPT_LENGTH = 8, 12
-
-
-def make_belt(dtype, B, S, D):
-    """The dtypes are those that autocast gives the original's belt."""
-    return {
-        "e": torch.randn(B, S, D, dtype=dtype),
-        "m": torch.randn(B, S, D),
-        "shift_prob": torch.rand(B, S),
-        "expand": torch.randn(B, D, dtype=dtype),
-        "e_spawn": torch.randn(B, D),
-        "m_spawn": torch.randn(B, D),
-        "front_slots": S // 4,
-    }
 
 
 def tick_output(e, m, shift_prob, expand, vocab_size=VOCABULARY):

@@ -7,28 +7,11 @@ import torch
 import slotfuse
 from bench.plain import ops as plain
 from bench.trial import original, peer
+from bench.workloads.inputs import make_features, make_field, make_graph, make_weighted
 from bench.workloads.op import Entry, Op, baselines
 
 GraphOp = partial(Op, half_precision=False)
 theirs = partial(original, "n_transformer")
-
-
-def make_features(dtype, B, J, F, k):
-    return {"features": torch.randn(B, J, F, dtype=dtype), "k": k}
-
-
-def make_graph(**sizes):
-    return {"graph": slotfuse.knn_graph(**make_features(**sizes))}
-
-
-def make_field(**sizes):
-    inputs = make_features(**sizes)
-    return {"graph": slotfuse.knn_graph(**inputs), "x": inputs["features"]}
-
-
-def make_weighted(**sizes):
-    adjacency = make_graph(**sizes)["graph"].adjacency()
-    return {"adjacency": adjacency * torch.rand_like(adjacency)}
 
 
 def dense(graph, **rest):

@@ -2,38 +2,14 @@
 
 from types import SimpleNamespace
 
-import torch
 import torch.nn.functional as F
 
 import slotfuse
 from bench.plain import ops as plain
 from bench.plain.ops import EPS
 from bench.trial import original, peer
+from bench.workloads.inputs import make_add_norm, make_norm, make_norm_rope, make_rope
 from bench.workloads.op import Entry, Op, baselines
-
-
-def _weight(dtype, D):
-    return (1 + torch.randn(D) / 4).to(dtype)
-
-
-def make_norm(dtype, N, D):
-    return {"x": torch.randn(N, D, dtype=dtype), "weight": _weight(dtype, D)}
-
-
-def make_add_norm(dtype, N, D):
-    x, residual = torch.randn(2, N, D, dtype=dtype)
-    return {"x": x, "residual": residual, "weight": _weight(dtype, D)}
-
-
-def make_rope(dtype, B, T, H, G, D):
-    angles = torch.outer(torch.arange(T), 10000 ** (-torch.arange(0, D, 2) / D))
-    q, k = (torch.randn(B, T, heads, D, dtype=dtype) for heads in (H, G))
-    return {"q": q, "k": k, "cos": angles.cos(), "sin": angles.sin()}
-
-
-def make_norm_rope(dtype, D, **sizes):
-    weights = {"q_weight": _weight(dtype, D), "k_weight": _weight(dtype, D)}
-    return make_rope(dtype, D=D, **sizes) | weights
 
 
 def original_norm():

@@ -7,31 +7,16 @@ import torch.nn.functional as F
 
 import slotfuse
 from bench.trial import Missing, original, peer
+from bench.workloads.inputs import make_attention, make_gated_attention, make_logits, make_scan
 from bench.workloads.op import Entry, Op, baselines, compiled, on_reference
 
 _LONGEST_ORIGINAL_SCAN = 4096
 COMPILED_FALLBACK = "torch.compile of our fallback"
 
 
-def make_logits(dtype, B, T, M):
-    return {"route": torch.randn(B, T, M, dtype=dtype), "eta": torch.randn(B, T, 1, dtype=dtype)}
-
-
 def plain_gates(route, eta):
     write = route.float().softmax(-1) * eta.float().sigmoid()
     return write, torch.log1p(-write)
-
-
-def _gates(*shape):
-    return plain_gates(torch.randn(shape), torch.randn(*shape[:-1], 1))
-
-
-def _offsets(T, sequences):
-    """Packs sequences of random lengths."""
-    if sequences is None:
-        return None
-    cuts = (1 + torch.randperm(T - 1)[: sequences - 1]).sort().values
-    return torch.tensor([0, *cuts.tolist(), T])
 
 
 def _unpacked(cu_seqlens):
@@ -42,11 +27,6 @@ def _unpacked(cu_seqlens):
 def _compiled_reference(function):
     """A loop over tokens would be unrolled, so the compiler gets slotfuse's chunked reference."""
     return Entry(on_reference(compiled(Entry(function)).function))
-
-
-def make_scan(dtype, B, T, M, D, packed=None):
-    values = torch.randn(B, T, D, dtype=dtype)
-    return {"gates": _gates(B, T, M)[0], "values": values, "cu_seqlens": _offsets(T, packed)}
 
 
 def scan(gates, values, cu_seqlens):
@@ -124,11 +104,6 @@ def accelerated_scan():
     return Entry(function, prepare, lambda states, inputs: _states_before(states.mT, inputs))
 
 
-def make_attention(dtype, B, T, H, G, D, M):
-    k, v = torch.randn(2, B * T, M, G, D, dtype=dtype)
-    return {"q": torch.randn(B * T, H, D, dtype=dtype), "k": k, "v": v}
-
-
 def plain_attention(q, k, v):
     """As CDM does it: one query per token, with the grouped heads repeated."""
     k, v = (x.transpose(1, 2).repeat_interleave(q.shape[1] // x.shape[2], 1) for x in (k, v))
@@ -140,13 +115,6 @@ def fusible_attention(q, k, v):
     grouped = q.unflatten(1, (k.shape[2], -1))[:, None].float()  # [N, 1, G, H / G, D]
     weights = ((grouped * k[:, :, :, None]).sum(-1, keepdim=True) * q.shape[-1] ** -0.5).softmax(1)
     return (weights * v[:, :, :, None]).sum(1).flatten(1, 2).to(q.dtype)
-
-
-def make_gated_attention(dtype, B, T, H, G, D, M, per_head=False, packed=None):
-    k, v = torch.randn(2, B, T, G, D, dtype=dtype)
-    write, log_keep = _gates(B, T, G, M) if per_head else _gates(B, T, M)
-    inputs = {"q": torch.randn(B, T, H, D, dtype=dtype), "k": k, "v": v}
-    return inputs | {"write": write, "log_keep": log_keep, "cu_seqlens": _offsets(T, packed)}
 
 
 def gated_attention(q, k, v, write, log_keep, cu_seqlens):

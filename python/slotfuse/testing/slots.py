@@ -120,13 +120,15 @@ def make_scan(
     T: int = 9,
     M: int = 3,
     D: int = 5,
+    routed: bool = False,
     state: str | None = "each",
     offsets: Sequence[int] | None = None,
 ) -> Inputs:
     B, T, leading, inputs = sequences(B, T, offsets, state)
     if leading is not None:
         inputs["initial_state"] = randn(*leading, M, D)
-    return {"gates": (randn(B, T, M) - 1).sigmoid(), "values": randn(B, T, D), **inputs}
+    gates = make_gates((B, T, M), routed)["write"]
+    return {"gates": gates, "values": randn(B, T, D), **inputs}
 
 
 def make_attention(
