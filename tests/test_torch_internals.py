@@ -104,3 +104,28 @@ def test_constant_under_compile():
 
     compiled = torch.compile(lambda x: x * untraceable(), fullgraph=True, backend="eager")
     assert compiled(torch.ones(())) == 3
+
+
+def test_an_observed_module_hears_of_conversions_and_loads_inside_a_parent():
+    heard = []
+
+    class Listener(torch_internals.ObservedModule):
+        def converting(self, convert):
+            heard.append(convert(torch.ones(1)).dtype)
+            return super().converting(convert)
+
+        def before_loading(self, state, prefix, assign):
+            heard.append((prefix, assign))
+            state[prefix + "inner.weight"] = torch.full((1, 1), 7.0)
+
+    parent = torch.nn.Sequential(Listener())
+    parent[0].inner = torch.nn.Linear(1, 1, bias=False)
+    parent.double().load_state_dict({}, assign=True)
+    assert heard == [torch.float64, ("0.", True)]
+    assert parent[0].inner.weight.item() == 7
+
+
+def test_a_shared_parameter_is_the_same_object():
+    first, second = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    torch_internals.share_parameter(second, "weight", first.weight)
+    assert second.weight is first.weight

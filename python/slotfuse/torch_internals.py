@@ -6,6 +6,7 @@ tests/test_torch_internals.py that fails when a new version of PyTorch changes t
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -92,6 +93,32 @@ def is_parametrized(module: nn.Module) -> bool:
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     """``module.parameters(recurse=False)`` without its generators. An absent bias is None."""
     return module._parameters.values()
+
+
+def share_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """As `setattr`, which accelerate's ``init_empty_weights`` changes to store a copy."""
+    module._parameters[name] = parameter
+
+
+class ObservedModule(nn.Module):
+    """A module that is told when it is converted or loaded, alone or inside a parent."""
+
+    def converting(self, convert: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """A context around `to`, `to_empty` and the like, which `convert` each tensor."""
+        return nullcontext()
+
+    def before_loading(self, state: dict[str, Any], prefix: str, assign: bool) -> None:
+        """Called before this module and its children load their entries of `state`, a copy."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        with self.converting(fn):
+            return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        self.before_loading(state, prefix, metadata.get("assign_to_params_buffers", False))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 # Compilation

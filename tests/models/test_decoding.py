@@ -85,9 +85,8 @@ def test_only_known_code_is_captured():
     with model[0].register_forward_hook(print):
         assert not can_capture(model)
     assert not can_capture(model.append(Foreign(2, 2)))
-    assert not can_capture(
-        type("Gated", (torch.nn.Linear,), {"compute_gates": Foreign.forward})(2, 2)
-    )
+    gated = {"fused_methods": ("compute_gates",), "compute_gates": Foreign.forward}
+    assert not can_capture(type("Gated", (torch.nn.Linear,), gated)(2, 2))
 
 
 def test_numpy_and_tensor_integers_count_as_integers():

@@ -11,10 +11,12 @@ from judging import TOLERANCE, assert_close
 from torch import nn
 
 from slotfuse.nn import projections
-from slotfuse.nn.attention import Documents, KVCache, additive_mask, attend, attend_documents
+from slotfuse.nn.attention import Documents, additive_mask, attend, attend_documents
+from slotfuse.nn.cache import KVCache
 from slotfuse.nn.feed_forward import GatedFeedForward
+from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
-from slotfuse.nn.projections import fuse, is_plain
+from slotfuse.nn.projections import fuse
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.sizes import whole_number
-from slotfuse.nn.projections import has_hooks
+from slotfuse.nn.fusion import can_capture as can_capture
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.precision import wide_dtype
 
@@ -21,8 +21,6 @@ from slotfuse.precision import wide_dtype
 _STEPS_BETWEEN_CHECKS = 16
 # A capture costs about two plain steps, on top of the one that warms up.
 _FEWEST_CAPTURED_STEPS = 5
-# The authors' methods that a step calls, and so a user's code might replace.
-_CALLED_IN_A_STEP = ("forward", "compute_gates", "compose_dough_inputs")
 
 
 class Sampler:
@@ -137,8 +135,8 @@ class Generation:
             take_step = CapturedStep(advance, self.tokens.device, warmup=1)
         for taken in range(1, steps + 1):
             take_step()
-            due = self._end_token is not None and taken % _STEPS_BETWEEN_CHECKS == 0
-            if due and not self._active.any():
+            due = taken == steps or taken % _STEPS_BETWEEN_CHECKS == 0
+            if due and self._end_token is not None and not self._active.any():
                 self.steps_left = 0
                 break
         if total.isnan().any():
@@ -171,23 +169,6 @@ def _checked_lengths(idx: Tensor, prompt_lengths: Tensor | Sequence[int] | None)
             f"generate: prompt_lengths must be {batch} integers from 1 to {width}, got {lengths}"
         )
     return lengths
-
-
-def can_capture(model: nn.Module) -> bool:
-    """Whether a step of `model` is known to do the same when replayed, with no Python running.
-
-    A hook or a module from elsewhere might log, count or read the device, so it rules that out.
-    """
-
-    def is_known(module: nn.Module, name: str) -> bool:
-        method = getattr(type(module), name, None)
-        known = method is None or method.__module__.startswith(("torch.nn.", "slotfuse."))
-        return known and name not in module.__dict__
-
-    return all(
-        not has_hooks(module) and all(is_known(module, name) for name in _CALLED_IN_A_STEP)
-        for module in model.modules()
-    )
 
 
 @contextmanager

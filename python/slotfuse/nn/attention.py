@@ -17,7 +17,7 @@ from slotfuse.ops.kernel_op import holds_data
 from slotfuse.ops.sequences import check_sequences
 
 # PyTorch's memory-efficient kernel copies a mask whose rows are not a multiple of this.
-_MASK_ALIGNMENT = 16
+MASK_ALIGNMENT = 16
 # Not cuDNN's, which builds a plan for each new shape, and so for each length of prompt.
 _MASKED_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -62,8 +62,8 @@ def attend(
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """A boolean mask in the form that the kernels take, to convert once for all layers."""
     mask, keys = torch.where(visible, 0.0, -torch.inf).to(dtype), visible.shape[-1]
-    if mask.is_cuda and not torch.compiler.is_compiling() and keys % _MASK_ALIGNMENT:
-        return F.pad(mask, (0, -keys % _MASK_ALIGNMENT))[..., :keys]
+    if mask.is_cuda and not torch.compiler.is_compiling() and keys % MASK_ALIGNMENT:
+        return F.pad(mask, (0, -keys % MASK_ALIGNMENT))[..., :keys]
     return mask
 
 
@@ -122,29 +122,6 @@ def attend_documents(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> T
     keys = keys.clamp(0, length - 1)
     out = attend(q[0, queries], k[0, keys], v[0, keys], mask=visible[:, None])
     return out.flatten(0, 1)[None, torch.arange(length, device=q.device)]
-
-
-class KVCache:
-    """One layer's keys and values for generation, each row filled to its own length.
-
-    The buffers are allocated by the first `write` and then stay in place, as a captured step
-    needs. They start as zeros, since a masked NaN would still reach the output.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity + -capacity % _MASK_ALIGNMENT
-        self._buffers: list[Tensor] = []
-
-    def write(self, k: Tensor, v: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Store ``[B, T, G, D]`` at `places`, ``[T]`` or ``[B, T]``, and return the whole buffers.
-
-        Those are ``[B, capacity, G, D]``: attend to them under a mask.
-        """
-        if not self._buffers:
-            self._buffers = [x.new_zeros(x.shape[0], self.capacity, *x.shape[2:]) for x in (k, v)]
-        keys, values = self._buffers
-        places = places[..., None, None]
-        return keys.scatter_(1, places.expand_as(k), k), values.scatter_(1, places.expand_as(v), v)
 
 
 def _flash_applies(q: Tensor) -> bool:

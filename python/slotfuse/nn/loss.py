@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slotfuse.nn.projections import is_plain, pack
+from slotfuse.nn.fusion import is_plain
+from slotfuse.nn.padding import IGNORE_INDEX
+from slotfuse.nn.projections import pack
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.precision import wide_dtype, without_autocast
-
-IGNORE_INDEX = -100
 
 # Tokens are split into more chunks as the vocabulary grows. The count does not depend on B or T,
 # so one compiled graph serves every shape.

@@ -1,9 +1,4 @@
-"""Functions over the weights of linear layers and norms, which the models and `patch` share.
-
-Reading ``layer.weight`` in place of calling ``layer`` would skip an adapter or a hook, and fails on
-a layer that is sharded by itself. So weights are read only from modules that are `is_plain`; any
-other module is called.
-"""
+"""Several linear layers of one input as a single matrix product."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,35 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slotfuse.torch_internals import has_hooks, is_parametrized, own_parameters
+from slotfuse.nn.fusion import is_plain
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
 
 # cuBLAS keeps its fastest kernels for widths that are multiples of this. A CPU gains nothing.
 COLUMN_ALIGNMENT = {"cuda": 64}
-
-
-def runs_as(module: nn.Module, kind: type[nn.Module], method: str = "forward") -> bool:
-    """Whether `module` is a `kind` whose `method` neither a subclass nor the instance replaces."""
-    return (
-        isinstance(module, kind)
-        and getattr(type(module), method) is getattr(kind, method)
-        and method not in module.__dict__
-    )
-
-
-def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
-    """Whether calling `module` does just what ``kind.forward`` says, with ordinary tensors.
-
-    It does not if it is wrapped, overridden, hooked, parametrized, quantized or sharded.
-    """
-    if not runs_as(module, kind) or has_hooks(module) or is_parametrized(module):
-        return False
-    for parameter in own_parameters(module):
-        if parameter is not None and type(parameter) not in (nn.Parameter, Tensor):
-            return False
-    return True
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

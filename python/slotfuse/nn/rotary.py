@@ -1,22 +1,43 @@
-"""Modules over `rope` and `rms_norm_rope`, which own the tables."""
+"""Rotary angles, and the modules over `rope` and `rms_norm_rope`."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from slotfuse.nn.loading import Loadable
+from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.rope import rms_norm_rope, rope
-from slotfuse.precision import wide_dtype
 
 
-class RotaryEmbedding(nn.Module):
-    """Rotates pair i of each head by ``position * theta ** (-2 i / head_dim)``.
+def rotary_phases(
+    positions: Tensor, head_dim: int, theta: float, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
+    """The cosine and sine of ``position * theta ** (-2 i / head_dim)`` for each pair i of a head.
 
-    The tables `cos` and `sin` cover `max_seq_len` positions and are not in the state dict. They
-    follow the module's device and `double()`, but never drop below float32.
+    Both are ``[*positions.shape, head_dim / 2]``. The angles are computed in `dtype`.
+    """
+    pairs = torch.arange(0, head_dim, 2, device=positions.device, dtype=dtype)
+    angles = positions[..., None] * (theta ** (pairs / head_dim)).reciprocal()
+    return angles.cos(), angles.sin()
+
+
+class _Lookup(NamedTuple):
+    """Tables, and each token's row in them, as `rope` takes them."""
+
+    cos: Tensor
+    sin: Tensor
+    rows: Tensor | None
+
+
+class RotaryEmbedding(Loadable):
+    """Rotates pair i of each head by ``position * theta ** (-2 i / head_dim)``, at any position.
+
+    The tables `cos` and `sin` start with `max_seq_len` positions and are not in the state dict.
+    They follow the module's device and `double()`, but never drop below float32.
     """
 
+    table_names = ("cos", "sin")
     cos: Tensor
     sin: Tensor
 
@@ -37,48 +58,54 @@ class RotaryEmbedding(nn.Module):
         if not theta > 0:
             raise ValueError(f"{name}: theta must be positive, got {theta}")
         self.head_dim, self.max_seq_len, self.theta = head_dim, max_seq_len, theta
-        self._build_tables(torch.empty(0, device=device))
+        self.reset_tables(torch.empty(0, device=device))
 
     def forward(
         self, q: Tensor, k: Tensor, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """`q` ``[B, T, H, D]`` and `k` ``[B, T, G, D]``, rotated as in `rope`."""
-        return rope(q, k, *self.tables(q.device), positions=positions)
+        cos, sin, rows = self._look_up(q, positions)
+        return rope(q, k, cos, sin, positions=rows)
+
+    def make_tables(self) -> tuple[Tensor, ...]:
+        # float32 angles are 0.004 rad off by position 131,071.
+        positions = torch.arange(self.max_seq_len, device="cpu")
+        return rotary_phases(positions, self.head_dim, self.theta, torch.float64)
 
     def tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """`cos` and `sin`, built on `device` first if they are still on the meta device."""
-        # load_state_dict(assign=True) leaves them there, since no state dict has them.
-        if self.cos.is_meta and device.type != "meta":
-            self._build_tables(self.cos.new_empty(0, device=device))
+        """`cos` and `sin`, brought to `device`."""
+        self.move_tables(device)
         return self.cos, self.sin
 
     def extend(self, max_seq_len: int) -> None:
         """Make the tables cover at least `max_seq_len` positions."""
         if max_seq_len > self.max_seq_len:
             self.max_seq_len = max_seq_len
-            self._build_tables(self.cos)
+            self.reset_tables(self.cos)
 
     def extra_repr(self) -> str:
         return f"{self.head_dim}, max_seq_len={self.max_seq_len}, theta={self.theta}"
 
-    def _build_tables(self, like: Tensor) -> None:
-        # Tables made during generation must still serve a later backward pass.
-        with torch.inference_mode(False):
-            # float32 angles are 0.004 rad off by position 131,071, and not every GPU has float64.
-            pairs = torch.arange(0, self.head_dim, 2, dtype=torch.float64, device="cpu")
-            positions = torch.arange(self.max_seq_len, dtype=torch.float64, device="cpu")
-            angles = torch.outer(positions, self.theta ** (-pairs / self.head_dim))
-            for name, table in (("cos", angles.cos()), ("sin", angles.sin())):
-                table = table.to(wide_dtype(like)).to(like.device)
-                self.register_buffer(name, table, persistent=False)
+    def _look_up(self, q: Tensor, positions: Tensor | None) -> _Lookup:
+        """The tables if they are sure to cover the tokens, or else phases made for this call.
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Rebuild the tables after a cast, which would round them, or `to_empty`."""
-        before = self.cos
-        super()._apply(fn, recurse)
-        if self.cos is not before:
-            self._build_tables(self.cos)
-        return self
+        Whether they cover given positions is known only on the device. They are never replaced
+        here, since a captured graph may still read them.
+        """
+        check = Arguments(type(self).__name__)
+        check.tensor("q", q, "B T H D")
+        check.optional("positions", positions, "T", "B T", dtypes=INTEGERS)
+        cos, sin = self.tables(q.device)
+        if positions is None and check["T"] <= self.max_seq_len:
+            return _Lookup(cos, sin, None)
+        if positions is None:
+            positions = torch.arange(check["T"], device=q.device)
+        exact = torch.float32 if q.is_mps else torch.float64
+        phases = rotary_phases(positions.flatten(), self.head_dim, self.theta, exact)
+        rows = None
+        if positions.dim() == 2:
+            rows = torch.arange(positions.numel(), device=q.device).view(positions.shape)
+        return _Lookup(phases[0].to(cos.dtype), phases[1].to(cos.dtype), rows)
 
 
 class RMSNormRotary(RotaryEmbedding):
@@ -99,7 +126,7 @@ class RMSNormRotary(RotaryEmbedding):
         self.q_weight = nn.Parameter(torch.ones(head_dim, device=device, dtype=dtype))
         self.k_weight = nn.Parameter(torch.ones(head_dim, device=device, dtype=dtype))
         if dtype == torch.float64:
-            self._build_tables(self.q_weight)
+            self.reset_tables(self.q_weight)
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.q_weight)
@@ -108,5 +135,6 @@ class RMSNormRotary(RotaryEmbedding):
     def forward(
         self, q: Tensor, k: Tensor, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        weights, tables = (self.q_weight, self.k_weight), self.tables(q.device)
-        return rms_norm_rope(q, k, *weights, *tables, positions=positions, eps=self.eps)
+        cos, sin, rows = self._look_up(q, positions)
+        weights = self.q_weight, self.k_weight
+        return rms_norm_rope(q, k, *weights, cos, sin, positions=rows, eps=self.eps)

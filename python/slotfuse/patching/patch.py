@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from slotfuse.backend import current_backend, triton_toolkit
+from slotfuse.nn.fusion import runs_as
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.nn.projections import has_hooks, runs_as
 from slotfuse.patching import cdm, conveyer, n_transformer
 from slotfuse.patching.classes import Patched, methods_of, swap, swap_back
 from slotfuse.patching.inspection import overridden_in_subclass, visible_edit
@@ -15,6 +15,7 @@ from slotfuse.patching.kind import Kind
 from slotfuse.patching.probe import disagreement, probing
 from slotfuse.patching.report import PatchReport
 from slotfuse.patching.stand_in import StandIns
+from slotfuse.torch_internals import has_hooks
 
 KINDS = (*cdm.KINDS, *conveyer.KINDS, *n_transformer.KINDS)
 

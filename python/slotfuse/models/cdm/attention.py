@@ -1,6 +1,5 @@
 """CDM's attention over the tokens."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,32 +8,35 @@ from torch import Tensor, nn
 from slotfuse.models.cdm.cache import LayerCache
 from slotfuse.models.cdm.config import CDMConfigV2
 from slotfuse.nn.attention import Documents, attend, attend_documents
-from slotfuse.nn.projections import fuse, is_plain
+from slotfuse.nn.fusion import is_plain
+from slotfuse.nn.loading import Loadable
+from slotfuse.nn.projections import fuse
+from slotfuse.nn.rotary import rotary_phases
 from slotfuse.ops.rope import rope
-from slotfuse.precision import wide_dtype
 
 _THETA = 10000
 
 
-class RoPE(nn.Module):
+class RoPE(Loadable):
     """Rotary positions. The tables, ``[1, 1, max_len, d_head / 2]``, are in the state dict."""
 
+    table_names = ("cos", "sin")
     cos: Tensor
     sin: Tensor
 
     def __init__(self, d_head: int, max_len: int) -> None:
         super().__init__()
-        for name in ("cos", "sin"):
-            self.register_buffer(name, torch.empty(1, 1, max_len, d_head // 2, dtype=torch.float32))
+        for name in self.table_names:
+            self.register_buffer(name, torch.empty(1, 1, max_len, d_head // 2))
         self.reset_parameters()
+
+    def make_tables(self) -> tuple[Tensor, ...]:
+        max_len, pairs = self.cos.shape[2:]
+        return rotary_phases(torch.arange(max_len, device="cpu")[None, None], 2 * pairs, _THETA)
 
     def reset_parameters(self) -> None:
         """Fill the tables, from float32 angles like those in the authors' checkpoints."""
-        length, pairs = self.cos.shape[2:]
-        steps = torch.arange(max(length, pairs), dtype=torch.float32, device=self.cos.device)
-        angles = steps[:length, None] * (_THETA ** (steps[:pairs] / pairs)).reciprocal()
-        self.cos.copy_(angles.cos())
-        self.sin.copy_(angles.sin())
+        self.reset_tables(self.cos)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """Rotate `x`, ``[B, H, T, d_head]``, at `positions`, ``[T]`` or ``[B, T]``."""
@@ -51,17 +53,6 @@ class RoPE(nn.Module):
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         """Rotate queries and keys, with time before heads, in one launch."""
         return rope(q, k, self.cos[0, 0], self.sin[0, 0], positions=positions)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Keep the tables through a cast, which would round them, and through `to_empty`."""
-        cos, sin = self.cos, self.sin
-        super()._apply(fn, recurse)
-        if not cos.is_meta:
-            self.cos, self.sin = (x.to(self.cos.device, wide_dtype(self.cos)) for x in (cos, sin))
-        else:
-            self.cos, self.sin = (x.to(wide_dtype(x)) for x in (self.cos, self.sin))
-            self.reset_parameters()
-        return self
 
 
 class GroupedHeads(nn.Module):

@@ -10,9 +10,10 @@ from slotfuse.models.cdm.config import CDMConfigV2
 from slotfuse.models.cdm.folding import can_skip_slots, fold
 from slotfuse.models.cdm.memory import CompetitiveDockingMemory, SlotCrossAttention
 from slotfuse.nn.feed_forward import GatedFeedForward
+from slotfuse.nn.fusion import is_plain, runs_as
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import add_normalize, normalize
-from slotfuse.nn.projections import fuse, is_plain, runs_as
+from slotfuse.nn.projections import fuse
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.ops.gates import slot_gates

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from slotfuse.nn.attention import KVCache
+from slotfuse.nn.cache import KVCache
 
 
 @dataclass(frozen=True)

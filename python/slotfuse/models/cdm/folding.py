@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import CausalSelfAttention
 from slotfuse.models.cdm.memory import CompetitiveDockingMemory, SlotCrossAttention
-from slotfuse.nn.pre_norm import is_plain_norm
-from slotfuse.nn.projections import PackedLinear, has_hooks, is_plain, pack, product_dtype, runs_as
+from slotfuse.nn.fusion import is_plain, runs_as
+from slotfuse.nn.projections import PackedLinear, pack, product_dtype
 from slotfuse.ops.norm import rms_norm
 from slotfuse.precision import without_autocast
+from slotfuse.torch_internals import has_hooks
 
 if TYPE_CHECKING:
     from slotfuse.models.cdm.block import CDMBlockV2
@@ -57,7 +58,7 @@ def fold(block: "CDMBlockV2") -> Folded | None:
     norms = block.norm_sa, block.norm_sx, block.norm_cdm
     if not is_plain(tokens, CausalSelfAttention):
         return None
-    if not all(is_plain_norm(norm) and norm.eps == norms[0].eps for norm in norms):
+    if not all(is_plain(norm, nn.RMSNorm) and norm.eps == norms[0].eps for norm in norms):
         return None
     direct = [tokens.q_proj, tokens.k_proj, tokens.v_proj, slots.q_proj]
     gating = [memory.route, memory.eta]

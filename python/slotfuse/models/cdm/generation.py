@@ -10,7 +10,8 @@ from slotfuse.models.cdm.cache import LayerCache, Span
 from slotfuse.models.decoding import Generation, can_capture
 from slotfuse.nn.attention import additive_mask
 from slotfuse.nn.pre_norm import normalize
-from slotfuse.nn.projections import fuse, has_hooks, product_dtype
+from slotfuse.nn.projections import fuse, product_dtype
+from slotfuse.torch_internals import has_hooks
 
 if TYPE_CHECKING:
     from slotfuse.models.cdm.model import CDMLanguageModelV2

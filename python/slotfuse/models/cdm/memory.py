@@ -18,6 +18,8 @@ INIT_STD = 0.02
 class CompetitiveDockingMemory(nn.Module):
     """K slots that compete for each token. Calling it builds them, which a block avoids."""
 
+    fused_methods = ("compute_gates",)
+
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()
         self.K, self.d = cfg.K, cfg.d_model

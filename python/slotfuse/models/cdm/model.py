@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +14,23 @@ from slotfuse.models.cdm.generation import Decoder
 from slotfuse.models.cdm.memory import INIT_STD, CompetitiveDockingMemory, mean_entropy_loss
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.decoding import Generation, Sampler, seeded
-from slotfuse.models.tying import KeepsTies
 from slotfuse.nn.attention import check_documents
+from slotfuse.nn.fusion import is_plain
+from slotfuse.nn.loading import Loadable
 from slotfuse.nn.loss import head_cross_entropy
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import normalize
-from slotfuse.nn.projections import fuse, is_plain
+from slotfuse.nn.projections import fuse
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 Snapshot = tuple[str, list[list[float]], int]
 """A new token's text, every layer's gates in the step that made it, and the last layer's winner."""
 
 
-class CDMLanguageModelV2(KeepsTies):
+class CDMLanguageModelV2(Loadable):
     """A transformer in which every layer also reads and writes K slots of memory."""
+
+    ties: ClassVar = {"head.weight": "embed.weight"}
 
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class CDMLanguageModelV2(KeepsTies):
         self.blocks = nn.ModuleList(CDMBlockV2(cfg) for _ in range(cfg.n_layers))
         self.norm = RMSNorm(cfg.d_model)
         self.head = nn.Linear(cfg.d_model, cfg.vocab_size, bias=False)
-        self.head.weight = self.embed.weight
+        self.tie()
         self._init_weights()
 
     @classmethod

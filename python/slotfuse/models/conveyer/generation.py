@@ -10,7 +10,8 @@ from slotfuse.models.conveyer.network import Network, moving_slots, spawn
 from slotfuse.models.conveyer.prefix import Prefix
 from slotfuse.models.conveyer.state import BeltState
 from slotfuse.models.decoding import Generation
-from slotfuse.nn.attention import KVCache, additive_mask
+from slotfuse.nn.attention import additive_mask
+from slotfuse.nn.cache import KVCache
 from slotfuse.nn.projections import fuse, product_dtype
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift

@@ -19,8 +19,9 @@ from slotfuse.models.conveyer.prefix import KeysValues, Prefix
 from slotfuse.models.conveyer.rotary import rotate
 from slotfuse.nn.attention import attend
 from slotfuse.nn.feed_forward import GatedFeedForward
+from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.nn.projections import Projection, is_plain
+from slotfuse.nn.projections import Projection
 
 NORM_EPS = 1e-6
 

@@ -25,18 +25,20 @@ from slotfuse.models.conveyer.rotary import RotaryEmbedding
 from slotfuse.models.conveyer.schedules import slot_schedules
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PendingShift, PrefixKVCache
 from slotfuse.models.decoding import Generation, Sampler, can_capture, seeded
-from slotfuse.models.tying import KeepsTies
+from slotfuse.nn.loading import Loadable
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift
 
 
-class ConveyerDiffusionLM(KeepsTies):
+class ConveyerDiffusionLM(Loadable):
     """A transformer that refines a belt of S draft tokens and commits the first at every tick.
 
     A tick is `forward_belt`, then `append_committed_token` and `shift_belt_left`. `forward` with
     targets and `generate` run many ticks faster than those can.
     """
+
+    fused_methods = ("compose_dough_inputs",)
 
     tau_schedule: Tensor
     alpha_schedule: Tensor

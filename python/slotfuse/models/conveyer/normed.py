@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slotfuse.nn.pre_norm import add_normalize, is_plain_norm, normalize
+from slotfuse.nn.fusion import is_plain
+from slotfuse.nn.pre_norm import add_normalize, normalize
 from slotfuse.nn.projections import PackedLinear, Projection
 from slotfuse.ops.norm import rms_norm
 
@@ -34,7 +35,7 @@ class Normed:
             or not isinstance(projection, PackedLinear)
             or projection.bias is not None
             or not projection.weight.requires_grad
-            or not is_plain_norm(self.source[0])
+            or not is_plain(self.source[0], nn.RMSNorm)
             or torch.compiler.is_compiling()
             or torch._C._are_functorch_transforms_active()
         ):

@@ -18,7 +18,8 @@ from slotfuse.models.conveyer.prefix import Prefix
 from slotfuse.models.conveyer.state import BeltState
 from slotfuse.models.idle import with_idle_parameters
 from slotfuse.nn.attention import additive_mask
-from slotfuse.nn.loss import IGNORE_INDEX, head_cross_entropy
+from slotfuse.nn.loss import head_cross_entropy
+from slotfuse.nn.padding import IGNORE_INDEX
 from slotfuse.nn.projections import fuse, product_dtype
 from slotfuse.ops.belt import belt_shift
 from slotfuse.precision import wide_dtype

@@ -1,8 +1,8 @@
 """Rotary embedding in Conveyer's form: the phases of each token, rather than a table."""
 
-import torch
 from torch import Tensor, nn
 
+from slotfuse.nn.rotary import rotary_phases
 from slotfuse.ops.rope import rope
 
 
@@ -23,9 +23,7 @@ class RotaryEmbedding(nn.Module):
 
     def get_cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Positions ``[...]`` to float32 cosines and sines, ``[..., head_dim / 2]``."""
-        pairs = torch.arange(0, self.head_dim, 2, device=positions.device, dtype=torch.float32)
-        angles = positions[..., None] * (self.theta ** (pairs / self.head_dim)).reciprocal()
-        return angles.cos(), angles.sin()
+        return rotary_phases(positions, self.head_dim, self.theta)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

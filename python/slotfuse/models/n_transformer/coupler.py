@@ -22,12 +22,13 @@ from slotfuse.models.n_transformer.heads import (
     PFIntrospection,
 )
 from slotfuse.models.n_transformer.light_cone import LCAParams, LCAWrapper
-from slotfuse.nn.projections import has_hooks, runs_as
+from slotfuse.nn.fusion import runs_as
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.field import evolve_field
 from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn_graph
 from slotfuse.precision import wide_dtype
+from slotfuse.torch_internals import has_hooks
 
 State = dict[str, Tensor]
 """``F [B, J, k]``, ``A [B, J, J]`` and ``g [B, k, k]``. After a token it also has, detached,

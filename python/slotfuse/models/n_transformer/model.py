@@ -13,8 +13,9 @@ from slotfuse.models.n_transformer.coupler import NTransformerCoupler
 from slotfuse.models.n_transformer.heads import LogitGate
 from slotfuse.models.n_transformer.losses import PFLosses
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
-from slotfuse.nn.loss import IGNORE_INDEX, cross_entropy
-from slotfuse.nn.projections import is_plain, runs_as
+from slotfuse.nn.fusion import is_plain, runs_as
+from slotfuse.nn.loss import cross_entropy
+from slotfuse.nn.padding import IGNORE_INDEX
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
