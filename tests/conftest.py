@@ -43,6 +43,23 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_earlier_plans():
+    """A plan would outlive whatever an earlier test had patched in a launcher."""
+    from slotfuse.plans import forget_plans
+
+    forget_plans()
+
+
+@pytest.fixture
+def matmul_settings():
+    """``torch.backends.cuda.matmul``, whose TF32 setting is put back after the test."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield settings
+    settings.fp32_precision = before
+
+
 @pytest.fixture
 def nan_filled_allocations():
     """Makes `torch.empty` hold NaN, so that an entry which no kernel writes cannot pass."""

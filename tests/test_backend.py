@@ -4,6 +4,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -29,6 +30,50 @@ def test_contexts_nest_and_unwind_after_an_error(logits):
             assert not took_the_kernel(slot_gates(*logits)[0])
             raise ZeroDivisionError
         assert took_the_kernel(slot_gates(*logits)[0])
+
+
+@pytest.mark.parametrize("ending_order", [(0, 1), (1, 0)])
+def test_blocks_of_two_threads_may_overlap(ending_order):
+    names = ["reference", "kernel"]
+    threads, blocks = [ThreadPoolExecutor(1) for _ in names], list(map(use_backend, names))
+
+    def seen():
+        """By the two threads, and by this one, which has no block."""
+        theirs = [thread.submit(backend.current_backend).result() for thread in threads]
+        return [*theirs, backend.current_backend()]
+
+    for thread, block in zip(threads, blocks, strict=True):
+        thread.submit(block.__enter__).result()
+    assert seen() == ["reference", "kernel", "kernel"]
+    first, last = ending_order
+    threads[first].submit(blocks[first].__exit__, None, None, None).result()
+    assert seen() == [names[last]] * 3
+    threads[last].submit(blocks[last].__exit__, None, None, None).result()
+    assert [*seen(), backend._compiled_backend] == ["auto"] * 4
+
+
+def test_blocks_of_one_thread_may_overlap_as_those_of_coroutines_do():
+    first, second = use_backend("reference"), use_backend("kernel")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert backend.current_backend() == "kernel"
+    second.__exit__(None, None, None)
+    assert backend.current_backend() == "auto"
+
+
+def test_a_checkpoint_from_outside_any_block_keeps_the_default(monkeypatch):
+    monkeypatch.setattr(backend, "_backend_around", WeakKeyDictionary())
+    seen = []
+
+    def step(x):
+        seen.append(backend.current_backend())
+        return x.sin()
+
+    loss = checkpoint(step, torch.ones((), requires_grad=True), use_reentrant=False)
+    with use_backend("kernel"):
+        loss.backward()
+    assert seen == ["auto", "auto"]
 
 
 def test_auto_takes_the_kernel_only_on_a_gpu(logits, device):

@@ -43,17 +43,34 @@ def test_running_checkpoint_is_the_same_in_both_passes_and_differs_between_check
 
     for _ in range(2):
         checkpoint(step, torch.ones((), requires_grad=True), use_reentrant=False).backward()
-    assert None not in seen
-    assert seen[0] is seen[1] is not seen[2] is seen[3]
+    assert [each.is_recomputation for each in seen] == [False, True] * 2
+    assert seen[0].checkpoint is seen[1].checkpoint is not seen[2].checkpoint is seen[3].checkpoint
     with torch.autograd.graph.save_on_cpu():
         assert torch_internals.running_checkpoint() is None
 
 
-def test_is_lazy_zero():
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_float32_matmul_precision(precision, matmul_settings):
+    matmul_settings.fp32_precision = precision
+    assert torch_internals.float32_matmul_precision() == precision
+
+
+def test_bare_apply():
+    class Triple(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 3 * x)
+
+    x = torch.ones((), requires_grad=True)
+    y = torch_internals.bare_apply(Triple)(x)
+    assert (y, *torch.autograd.grad(y, x)) == (3, 3)
+
+
+def test_values_are_in_memory():
     x = torch.ones(2, requires_grad=True)
-    (lazy,) = torch.autograd.grad(x.sgn().sum(), x)
-    assert torch_internals.is_lazy_zero(lazy)
-    assert not torch_internals.is_lazy_zero(torch.zeros(2))
+    elsewhere = [torch.ones(2, dtype=torch.cfloat).conj().imag]
+    elsewhere += torch.autograd.grad(x.sgn().sum(), x)
+    torch.func.grad(lambda x: elsewhere.append(x) or x.sum())(x)
+    assert list(map(torch_internals.values_are_in_memory, elsewhere)) == [False] * 3
+    assert torch_internals.values_are_in_memory(x)
 
 
 @pytest.mark.parametrize("batched", [False, True])

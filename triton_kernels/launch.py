@@ -1,11 +1,23 @@
 """The host side that all launchers share."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from slotfuse.plans import forget_plans
+from slotfuse.recording import RECORDING
+from slotfuse.triton_kernels.tuning import FORGET_PLANS
+
+FORGET_PLANS.append(forget_plans)
+
+# The versions of Triton whose `JITFunction.run` does nothing that `_repeater` leaves out.
+_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -32,11 +44,74 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **setti
     """
     if programs == 0:
         return
+    settings["enable_fp_fusion"] = True  # Triton's default changes in 3.10, and rounding with it
+    recording = RECORDING.get()
+    if recording is None:
+        _through_triton(kernel, programs, device, args, settings)
+        return
+    with recording.paused():
+        compiled = _through_triton(kernel, programs, device, args, settings)
+        named = kernel.arg_names[len(args) :]
+        defaults = inspect.signature(kernel.fn).parameters
+        args += tuple(settings.pop(name, defaults[name].default) for name in named)
+        recording.add_launch(_repeater(kernel, compiled, programs, device, settings), args)
+
+
+def _through_triton(
+    kernel: Any,
+    programs: int,
+    device: torch.device,
+    args: tuple[Any, ...],
+    settings: dict[str, Any],
+) -> Any:
+    """Triton's own launch, which finds or compiles the code for these arguments and returns it."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[(programs,)](*args, **settings)
-    else:
-        kernel[(programs,)](*args, **settings)
+            return kernel[(programs,)](*args, **settings)
+    return kernel[(programs,)](*args, **settings)
+
+
+def _repeater(
+    kernel: Any, compiled: Any, programs: int, device: torch.device, options: dict[str, Any]
+) -> Callable[..., None]:
+    """A function that repeats a launch on other tensors, given all of the kernel's arguments.
+
+    It starts the code that Triton chose, without having Triton choose again. It leaves the launch
+    to Triton under the interpreter, on an unknown version, and while a tool is watching.
+    """
+
+    def through_triton(*args: Any) -> None:
+        _through_triton(kernel, programs, device, args, options)
+
+    if not _KNOWN_TRITON or not isinstance(compiled, CompiledKernel) or _is_watched(kernel):
+        return through_triton
+    drivers, driver = triton.runtime.driver, triton.runtime.driver.active
+    index = driver.get_current_device() if device.index is None else device.index
+    run, code, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def directly(*args: Any) -> None:
+        elsewhere = drivers.active is not driver or driver.get_current_device() != index
+        if elsewhere or _is_watched(kernel):
+            through_triton(*args)
+        else:  # the three Nones are the two launch hooks, and the description that they would get
+            stream = driver.get_current_stream(index)
+            run(programs, 1, 1, stream, code, metadata, None, None, None, *args)
+
+    return directly
+
+
+def _is_watched(kernel: Any) -> bool:
+    """Whether a profiler's hook, or a mode that compiles other code, is on in Triton."""
+    runtime = triton.knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(
+        getattr(enter, "calls", enter)  # a chain of hooks, unless a tool has put a function there
+        or getattr(leave, "calls", leave)
+        or kernel.pre_run_hooks
+        or runtime.debug
+        or runtime.add_stages_inspection_hook
+        or triton.knobs.compilation.instrumentation_mode
+    )
 
 
 def view(tensor: Tensor | None) -> View | None:

@@ -1,9 +1,12 @@
 """The choice between an op's kernel and its PyTorch reference."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal, get_args
 from weakref import WeakKeyDictionary
@@ -28,28 +31,59 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-# Module globals, because torch.compile traces and guards those and cannot trace a ContextVar.
-_backend = _checked(os.environ.get("SLOTFUSE_BACKEND") or "auto", "SLOTFUSE_BACKEND")
-_chosen_inside: object = None  # the checkpoint, if any, whose own code chose `_backend`
+@dataclass(frozen=True, eq=False)
+class _Block:
+    """A `use_backend` block that has not ended."""
+
+    backend: str
+    thread: int
+    checkpoint: object  # the one, if any, whose own code opened the block
+
+
+_DEFAULT = _checked(os.environ.get("SLOTFUSE_BACKEND") or "auto", "SLOTFUSE_BACKEND")
+
+_open_blocks: tuple[_Block, ...] = ()  # of all threads, the newest first
+_blocks_lock = threading.RLock()
+# That of the newest block. torch.compile traces and guards a global, but no thread's own state.
+_compiled_backend = _DEFAULT
 _backend_around: WeakKeyDictionary[object, str] = WeakKeyDictionary()  # each checkpoint's forward
 _warned: set[tuple[str, str]] = set()
 
 
 @contextmanager
 def use_backend(name: Backend) -> Iterator[None]:
-    """Select the backend of every op called inside the block, in all threads.
+    """Select the backend of every op called inside the block.
 
     ``"auto"`` takes a kernel wherever one applies, ``"kernel"`` raises where none does, and
     ``"reference"`` always runs plain PyTorch. ``SLOTFUSE_BACKEND`` sets the default.
+
+    The choice also holds in other threads, unless they are inside a block of their own.
     """
-    global _backend, _chosen_inside
+    global _compiled_backend
+    _checked(name, "use_backend: name")
+    if torch.compiler.is_compiling():
+        outer, _compiled_backend = _compiled_backend, name
+        try:
+            yield
+        finally:
+            _compiled_backend = outer
+        return
+
     current_backend()  # lets a checkpoint around this block note its own backend first
-    outer = _backend, _chosen_inside
-    _backend, _chosen_inside = _checked(name, "use_backend: name"), _running_checkpoint()
+    running = torch_internals.running_checkpoint()
+    block = _Block(name, threading.get_ident(), running and running.checkpoint)
+    _change_blocks(lambda blocks: (block, *blocks))
     try:
         yield
-    finally:
-        _backend, _chosen_inside = outer
+    finally:  # blocks of different threads can end in any order
+        _change_blocks(lambda blocks: tuple(other for other in blocks if other is not block))
+
+
+def _change_blocks(change: Callable[[tuple[_Block, ...]], tuple[_Block, ...]]) -> None:
+    global _open_blocks, _compiled_backend
+    with _blocks_lock:
+        _open_blocks = change(_open_blocks)
+        _compiled_backend = _open_blocks[0].backend if _open_blocks else _DEFAULT
 
 
 def current_backend() -> str:
@@ -58,18 +92,31 @@ def current_backend() -> str:
     A checkpoint's recomputation must save the same tensors as its forward did. So it gets the
     backend of that forward, whichever block it runs in.
     """
-    checkpoint = _running_checkpoint()
-    if checkpoint is None or checkpoint is _chosen_inside:
-        return _backend
-    return _backend_around.setdefault(checkpoint, _backend)
+    if torch.compiler.is_compiling():
+        return _compiled_backend
+    blocks = _open_blocks
+    if not blocks and not _backend_around:
+        return _DEFAULT
+
+    thread = threading.get_ident()
+    block = next((own for own in blocks if own.thread == thread), blocks[0] if blocks else None)
+    backend = block.backend if block else _DEFAULT
+    running = torch_internals.running_checkpoint()
+    if running is None or (block and block.checkpoint is running.checkpoint):
+        return backend
+    if running.is_recomputation:  # a forward that noted nothing left by the shortcut above
+        return _backend_around.get(running.checkpoint, _DEFAULT)
+    return _backend_around.setdefault(running.checkpoint, backend)
 
 
-def _running_checkpoint() -> object:
-    return None if torch.compiler.is_compiling() else torch_internals.running_checkpoint()
-
-
+@torch_internals.constant_under_compile
 def gpu_obstacle(device: torch.device) -> str | None:
     """Why `device` is not a GPU that the kernels are built for."""
+    return _gpu_obstacle(device)
+
+
+@cache
+def _gpu_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device.type}, not on a CUDA device"
     if torch.version.hip is not None:

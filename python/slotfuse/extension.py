@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import gpu_obstacle
+from slotfuse.recording import RECORDING
 from slotfuse.torch_internals import constant_under_compile, current_stream_handle
 
 # In the order of Dtype in csrc/api.h.
@@ -31,15 +32,32 @@ def launch(name: str, *arguments: Tensor | float) -> None:
 
     Outputs must be contiguous; inputs are copied if they are not.
     """
-    dense = [each.contiguous() if isinstance(each, Tensor) else each for each in arguments]
+    dense = [_dense(each) if isinstance(each, Tensor) else each for each in arguments]
     device = next(each.device for each in dense if isinstance(each, Tensor))
-    described = [
-        (each.data_ptr(), _DTYPE_CODES[each.dtype], *each.shape)
-        if isinstance(each, Tensor)
-        else each
-        for each in dense
+    function = getattr(_load(), name)
+
+    def call(*described: Any) -> None:
+        _call_on(device, function, _current_stream(device), *described)
+
+    recording = RECORDING.get()
+    if recording is None:
+        call(*_describe(dense, Tensor.data_ptr))
+        return
+    with recording.paused():
+        call(*_describe(dense, Tensor.data_ptr))
+        recording.add_launch(call, _describe(dense, lambda tensor: tensor), addresses=True)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
+
+
+def _describe(arguments: list[Tensor | float], address: Callable[[Tensor], Any]) -> list[Any]:
+    """The arguments as csrc/bindings.cpp takes them: a tensor is (address, dtype, *shape)."""
+    return [
+        (address(each), _DTYPE_CODES[each.dtype], *each.shape) if isinstance(each, Tensor) else each
+        for each in arguments
     ]
-    _call_on(device, getattr(_load(), name), _current_stream(device), *described)
 
 
 def connectivity_workspace(nodes: int) -> int:
@@ -72,6 +90,9 @@ def _load() -> ModuleType:
 
 def _call_on(device: torch.device, function: Callable[..., None], *arguments: Any) -> None:
     # The extension's own copy of the CUDA runtime follows the thread's current context.
+    if device.index == torch.cuda.current_device():
+        function(*arguments)
+        return
     with torch.cuda.device(device.index):
         function(*arguments)
 

@@ -7,7 +7,7 @@ tests/test_torch_internals.py that fails when a new version of PyTorch changes t
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,20 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def running_checkpoint() -> object:
-    """What identifies the non-reentrant checkpoint whose forward or recomputation this is, if any.
+def float32_matmul_precision() -> str:
+    """``torch.backends.cuda.matmul.fp32_precision``, in a fraction of the time."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
+class CheckpointPass(NamedTuple):
+    """One of the two runs of a function under ``checkpoint(..., use_reentrant=False)``."""
+
+    checkpoint: object  # the same in both runs
+    is_recomputation: bool
+
+
+def running_checkpoint() -> CheckpointPass | None:
+    """The non-reentrant checkpoint whose forward or recomputation this is, if any.
 
     Both passes install hooks for saved tensors, and both hooks close over the same frame object.
     """
@@ -46,16 +58,24 @@ def running_checkpoint() -> object:
     pack = inspect.unwrap(hooks[0])
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "target_frame_ref" in cells:
-        return cells["target_frame_ref"].cell_contents()
-    return cells["frame"].cell_contents if "frame" in cells else None
+        return CheckpointPass(cells["target_frame_ref"].cell_contents(), True)
+    return CheckpointPass(cells["frame"].cell_contents, False) if "frame" in cells else None
 
 
 # Tensors
 
 
-def is_lazy_zero(tensor: Tensor) -> bool:
-    """Whether `tensor` is one of autograd's all-zero gradients, which own no memory."""
-    return tensor._is_zerotensor()
+def values_are_in_memory(tensor: Tensor) -> bool:
+    """Whether a kernel finds the values of `tensor` at its address.
+
+    It does not for a lazily negated view, for one of autograd's lazy zeros, or for a wrapper that
+    has outlived its `torch.func` transform.
+    """
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def is_batched_gradient(gradient: Tensor) -> bool:
@@ -66,6 +86,11 @@ def is_batched_gradient(gradient: Tensor) -> bool:
 def current_stream_handle(device_index: int) -> int:
     """``torch.cuda.current_stream(device_index).cuda_stream``, without building the object."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without its Python part, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 # Modules

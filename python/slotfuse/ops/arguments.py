@@ -1,5 +1,6 @@
 """Argument checks, written as the shape contract of an op."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,6 +8,27 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+
+
+def _name_sizes(layout: str, shape: torch.Size) -> list[tuple[str, Any]] | None:
+    """Each name in `layout` with its size, or None if the rank or a fixed size is wrong."""
+    dims = layout.split()
+    sizes: list[Any] = list(shape)
+    if dims and dims[0] == "..." and len(sizes) >= len(dims) - 1:
+        leading = len(sizes) - len(dims) + 1
+        sizes = [sizes[:leading], *sizes[leading:]]
+    if len(sizes) != len(dims):
+        return None
+    named = []
+    for dim, size in zip(dims, sizes, strict=True):
+        if not dim.isdigit():
+            named.append((dim, size))
+        elif size != int(dim):
+            return None
+    return named
+
+
+_cached_name_sizes = lru_cache(maxsize=1024)(_name_sizes)
 
 
 class Arguments:
@@ -21,6 +43,7 @@ class Arguments:
         self.op = op
         self.sizes: dict[str, Any] = {}
         self._first: tuple[str, torch.device] | None = None
+        self._name_sizes = _name_sizes if torch.compiler.is_compiling() else _cached_name_sizes
 
     def __getitem__(self, name: str) -> int:
         return self.sizes[name]
@@ -47,7 +70,7 @@ class Arguments:
                 f"got {value.device}"
             )
         for layout in layouts:
-            if self._bind(layout.split(), value.shape):
+            if self._bind(layout, value.shape):
                 return
         expected = " or ".join([self._describe(layout) for layout in layouts])
         raise ValueError(f"{self.op}: {name} must have shape {expected}, got {list(value.shape)}")
@@ -71,18 +94,19 @@ class Arguments:
                     f"{self.op}: size {name} must be at least {minimum}, got {self.sizes[name]}"
                 )
 
-    def _bind(self, dims: list[str], shape: torch.Size) -> bool:
-        sizes: list[Any] = list(shape)
-        if dims and dims[0] == "..." and len(sizes) >= len(dims) - 1:
-            leading = len(sizes) - len(dims) + 1
-            sizes = [sizes[:leading], *sizes[leading:]]
-        if len(sizes) != len(dims):
+    def _bind(self, layout: str, shape: torch.Size) -> bool:
+        """Take the sizes that `shape` gives to the names in `layout`, unless they do not fit."""
+        try:
+            named = self._name_sizes(layout, shape)
+        except TypeError:  # symbolic sizes cannot be looked up
+            named = _name_sizes(layout, shape)
+        if named is None:
             return False
-        bound = dict(self.sizes)
-        for dim, size in zip(dims, sizes, strict=True):
-            if size != (int(dim) if dim.isdigit() else bound.setdefault(dim, size)):
+        sizes = self.sizes.copy()
+        for name, size in named:
+            if sizes.setdefault(name, size) != size:
                 return False
-        self.sizes = bound
+        self.sizes = sizes
         return True
 
     def _describe(self, layout: str) -> str:

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from slotfuse.torch_internals import in_dispatch_mode, is_batched_gradient, is_lazy_zero
+from slotfuse.plans import OPTION_TYPES, planned
+from slotfuse.torch_internals import (
+    bare_apply,
+    in_dispatch_mode,
+    is_batched_gradient,
+    values_are_in_memory,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 Backward = Callable[..., tuple[Tensor | None, ...]]
+
+_PLAIN_TENSORS = (Tensor, Parameter)
 
 
 def holds_data(output: Tensor) -> bool:
@@ -34,18 +42,18 @@ def kernel_op(
     Function. The gradient of an unused output arrives as None, but never all of them at once.
     `backward` launches through another kernel op.
 
-    Eager calls go straight to the function or its autograd Function, which skips the dispatcher.
-    Compilation, dispatch modes and tensor subclasses go through the registered op. So do lazily
-    negated views and lazy zeros, whose memory does not hold their values.
+    Eager calls skip the dispatcher, and those that repeat are replayed from a plan. So what the
+    function does must follow from its arguments' layouts and options; see `slotfuse.plans`.
+    Compilation, dispatch modes and tensor subclasses go through the registered op. So do tensors
+    whose memory does not hold their values, such as lazily negated views.
     """
 
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
         registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=())
         registered.register_fake(launch)
-        untracked: Callable[..., R] = launch
-        tracked = untracked
+        tracked = untracked = planned(launch)
         if save is not None and backward is not None:
-            tracked = _attach_autograd(name, launch, registered, save, backward)
+            tracked = _attach_autograd(name, untracked, registered, save, backward)
 
         @wraps(launch)
         def call(*args: Any) -> R:
@@ -53,10 +61,10 @@ def kernel_op(
                 return registered(*args)
             needs_grad = False
             for arg in args:
-                if isinstance(arg, Tensor):
-                    if type(arg) not in (Tensor, Parameter) or arg.is_neg() or is_lazy_zero(arg):
-                        return registered(*args)
-                    needs_grad |= arg.requires_grad
+                if type(arg) in _PLAIN_TENSORS and values_are_in_memory(arg):
+                    needs_grad = needs_grad or arg.requires_grad
+                elif type(arg) not in OPTION_TYPES:
+                    return registered(*args)
             return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)
 
         return call  # type: ignore[return-value]
@@ -74,10 +82,12 @@ def _attach_autograd(
         save(ctx, inputs, output)
 
     def first_derivative(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = [gradient for gradient in gradients if gradient is not None]
-        if not given:
+        for given in gradients:
+            if given is not None:
+                break
+        else:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled() or is_batched_gradient(given[0]):
+        if torch.is_grad_enabled() or is_batched_gradient(given):
             raise RuntimeError(
                 f"{name}: the kernel has no second derivative and takes no batched gradients; "
                 "run the forward pass under slotfuse.use_backend('reference')"
@@ -87,10 +97,11 @@ def _attach_autograd(
     # A Function with its own setup_context would bind a signature on every call.
     def forward(ctx: Any, *inputs: Any) -> R:
         output = launch(*inputs)
-        setup_context(ctx, inputs, output)
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
         return output
 
     registered.register_autograd(first_derivative, setup_context=setup_context)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return function.apply
+    return bare_apply(function)
