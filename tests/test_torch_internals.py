@@ -146,3 +146,9 @@ def test_a_shared_parameter_is_the_same_object():
     first, second = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     torch_internals.share_parameter(second, "weight", first.weight)
     assert second.weight is first.weight
+
+
+def test_an_assertion_on_the_device_raises_its_message():
+    torch_internals.assert_on_device(torch.tensor(True), "never")
+    with pytest.raises(RuntimeError, match="too far"):
+        torch_internals.assert_on_device(torch.tensor(False), "too far")

@@ -83,6 +83,11 @@ def is_batched_gradient(gradient: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail with `message` unless `condition` holds, without making the host wait for a GPU."""
+    torch._assert_async(condition, message)
+
+
 def current_stream_handle(device_index: int) -> int:
     """``torch.cuda.current_stream(device_index).cuda_stream``, without building the object."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -1,13 +1,13 @@
 """Conveyer's loops, written plainly over the original's public methods, for either model."""
 
 from dataclasses import fields
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from parity import gradients, unsettle
+from with_pytorch import outcome
 
-from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM
+from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
 
 SMALL = {
     "vocab_size": 23,
@@ -32,6 +32,9 @@ SWITCHES = {
     "tail alone plans": {"front_conveyer_slots": 6},
     "all front": {"front_conveyer_slots": 9},
 }
+SHORT = RolloutSettings(
+    ticks=3, shortest_prompt=1, longest_prompt=8, corrupt_ticks=0.9, corrupt_slots=0.4
+)
 
 
 def small_model(**changes):
@@ -49,6 +52,18 @@ def original_of(model):
 
 def random_tokens(*shape, device="cpu"):
     return torch.randint(SMALL["vocab_size"], shape).to(device)
+
+
+def batch(rows=2, length=12, device="cpu"):
+    """Tokens and targets. Rows after the first lack some targets."""
+    tokens = random_tokens(rows, length + 1, device=device)
+    targets = tokens[:, 1:].clone()
+    targets[1:, length // 2 :: 2] = -100
+    return tokens[:, :-1], targets
+
+
+def trained(model, tokens, targets, settings=SHORT, **options):
+    return outcome(model, lambda: model(tokens, targets=targets, rollout=settings, **options))
 
 
 def run_ticks(model, tokens, active_slots=None, deterministic=False):
@@ -76,11 +91,11 @@ def run_ticks(model, tokens, active_slots=None, deterministic=False):
 
 
 def plain_loss(model, tokens, targets, start, prompt_lengths, ticks, noise=None):
-    """The loss by its definition. `noise` is as `noise_of` gives it; by default there is none."""
+    """The loss by its definition. `noise` is the corruption, as `noise_of` gives it."""
     (batch, length), device, slots = tokens.shape, tokens.device, model.belt_size
     front = model.front_slots
     r = torch.arange(slots, device=device) / max(slots - 1, 1)
-    means = model.spawn_raw_dough(batch, slots + 1, device, deterministic=True)
+    e_mean, m_mean = model.spawn_raw_dough(batch, slots, device, deterministic=True)
     logits, _ = model.forward_causal_and_cache(tokens, 0)
     causal = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
@@ -98,21 +113,16 @@ def plain_loss(model, tokens, targets, start, prompt_lengths, ticks, noise=None)
                     wanted[row, slot] = targets[row, position - 1]
         given, scored = prompt >= 0, wanted >= 0
 
-        e, m = (
-            means if noise is None else (means[0] + noise["e"][index], means[1] + noise["m"][index])
-        )
         if out is None:
-            belt = model.init_empty_belt(batch, tick, device, deterministic=True)
-            belt.e_soft = torch.where(given[..., None], model.tok_emb(prompt * given), e[:, :-1])
-            belt.m_thought = m[:, :-1]
+            belt = model.init_empty_belt(batch, tick, device)
+            belt.e_soft = torch.where(given[..., None], model.tok_emb(prompt * given), belt.e_soft)
         else:
-            with patch.object(model, "spawn_raw_dough", return_value=(e[:, -1:], m[:, -1:])):
-                belt = model.shift_belt_left(out, tick - 1, False, prompt * given, given)
+            belt = model.shift_belt_left(out, tick - 1, False, prompt * given, given)
         if noise is not None:
             struck = (noise["corrupted"][index] & ~given)[..., None]
-            mixed = (model.tok_emb(noise["tokens"][index]) + e[:, :-1]) / 2
+            mixed = (model.tok_emb(noise["tokens"][index]) + e_mean + noise["e"][index]) / 2
             belt.e_soft = torch.where(struck, mixed, belt.e_soft)
-            belt.m_thought = torch.where(struck, m[:, :-1], belt.m_thought)
+            belt.m_thought = torch.where(struck, m_mean + noise["m"][index], belt.m_thought)
 
         before, out = out, model.forward_belt(belt, model.prefill_prefix(tokens[:, :tick]))
         misses = F.cross_entropy(out.logits.transpose(1, 2), wanted, reduction="none")
@@ -139,7 +149,7 @@ def noise_of(model, draws):
 
 @torch.no_grad()
 def plain_greedy(model, prompt, max_new, fixed=None):
-    """Generation by its definition, for one prompt, encoding the whole prefix at every tick.
+    """Generation by its definition, for one prompt, encoding the whole context at every tick.
 
     `fixed` maps the index of a new token to its value.
     """
@@ -147,11 +157,15 @@ def plain_greedy(model, prompt, max_new, fixed=None):
     known = dict(enumerate(prompt)) | {len(prompt) + i: token for i, token in (fixed or {}).items()}
     text = prompt[: max(1, len(prompt) - 12)]
     belt = model.init_empty_belt(1, len(text), device, deterministic=True)
+    window, dropped = model.cfg.max_seq_len, 0
     for tick in range(len(text), len(prompt) + max_new):
+        while tick - dropped > window:
+            dropped += max(window // 2, 1)
+        belt.tick, context = tick - dropped, torch.tensor([text[dropped:]], device=device)
         for slot, position in enumerate((tick + model.get_slot_target_offsets()).tolist()):
             if position in known:
                 belt.e_soft[0, slot] = model.tok_emb(torch.tensor(known[position], device=device))
-        out = model.forward_belt(belt, model.prefill_prefix(torch.tensor([text], device=device)))
+        out = model.forward_belt(belt, model.prefill_prefix(context))
         text.append(known.get(tick, int(out.slot0_logits.argmax())))
         belt = model.shift_belt_left(out, tick, deterministic_spawn=True)
     return text

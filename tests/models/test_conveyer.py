@@ -67,7 +67,8 @@ def test_the_same_seed_gives_the_originals_weights_and_schedules(originals):
     original = Original(ModelConfig(**SMALL))
     assert list(model.state_dict()) == list(original.state_dict())
     assert_all_close(model.state_dict(), original.state_dict(), 0)
-    assert_all_close(*(dict(m.named_buffers(recurse=False)) for m in (model, original)), 1e-6)
+    schedules = {name: getattr(model, name) for name in model.table_names}
+    assert_all_close(schedules, dict(original.named_buffers(recurse=False)), 1e-6)
     for each in model, original:
         each.m_init.requires_grad_(False)
     for trainable_only in True, False:

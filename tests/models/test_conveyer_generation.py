@@ -1,5 +1,7 @@
 """`ConveyerDiffusionLM.generate`."""
 
+from functools import partial
+
 import pytest
 import torch
 from conveyer_plain import SWITCHES, original_of, plain_greedy, random_tokens, small_model
@@ -8,6 +10,8 @@ from hypothesis import strategies as st
 from judging import assert_close
 from parity import LoRA, recorded
 from replaying import ReplayedStep
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse.models import decoding
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM
@@ -41,6 +45,7 @@ def test_greedy_equals_a_plain_loop_over_the_original(originals, device, switch)
 def test_greedy_equals_the_recording(device):
     recording = recorded("conveyer")
     model = ConveyerDiffusionLM(ConveyerConfig(**recording["config"])).to(device)
+    model.cfg.max_seq_len = 26
     model.load_state_dict(recording["model_state"])
     tokens = model.generate(recording["tokens"][:1].to(device), 10, temperature=0)
     assert tokens[0].tolist() == recording["greedy"]
@@ -56,10 +61,18 @@ def test_greedy_equals_the_uncached_path_on_each_backend(device, backend):
     lengths=st.lists(st.integers(1, 16), min_size=1, max_size=3),
     fixed=st.dictionaries(st.integers(0, 5), st.integers(0, 22), max_size=3),
     end_token=st.none() | st.integers(0, 22),
+    window=st.integers(1, 24),
+    path=st.sampled_from(["fused", "a block is called", "the methods are called"]),
+    causal=st.booleans(),
 )
-def test_each_row_equals_its_own_uncached_run(lengths, fixed, end_token):
+def test_each_row_equals_its_own_uncached_run(lengths, fixed, end_token, window, path, causal):
     torch.manual_seed(sum(lengths))
-    model, prompts = lively_model().double(), random_tokens(len(lengths), 16)
+    model = lively_model(max_seq_len=window, causal_belt_only=causal).double()
+    prompts = random_tokens(len(lengths), 16)
+    if path == "a block is called":
+        model.blocks[0].register_forward_hook(lambda *_: None)
+    if path == "the methods are called":
+        model.forward_belt = partial(type(model).forward_belt, model)
     clamp = torch.tensor([fixed.get(index, -1) for index in range(6)])
     options = {"clamp_tokens": clamp, "clamp_mask": clamp >= 0, "end_token": end_token}
     tokens = model.generate(prompts, 6, temperature=0, prompt_lengths=lengths, **options)
@@ -100,7 +113,7 @@ def test_a_seed_repeats_and_the_model_keeps_its_mode():
 
 
 def test_a_replayed_tick_gives_the_same_tokens_in_one_pass(monkeypatch):
-    model, prompts = lively_model(), random_tokens(2, 15)
+    model, prompts = lively_model(max_seq_len=32), random_tokens(2, 15)
     options = {"prompt_lengths": [15, 2], "seed": 3, "top_k": 5}
     expected = model.generate(prompts, 8, **options)
     steps = []
@@ -143,6 +156,36 @@ def test_it_runs_under_autocast_in_bfloat16_and_in_inference_mode(device):
         mixed = model.generate(prompts, 6, temperature=0)
     for tokens in mixed, model.bfloat16().generate(prompts, 6, temperature=0):
         assert (tokens == expected)[:, 1:].float().mean() > 0.7
+
+
+def test_a_text_that_outgrows_its_cache_goes_on_unchanged(monkeypatch):
+    monkeypatch.setattr("slotfuse.models.conveyer.generation._LEAST_ROOM", 2)
+    assert_greedy_is_plain(lively_model(max_seq_len=99).double(), random_tokens(2, 2), 12)
+
+
+@pytest.mark.parametrize("window", [8, 10**6])
+def test_an_early_end_costs_the_same_whatever_max_new(window):
+    model, prompt = lively_model(max_seq_len=window, n_layers=1), random_tokens(1, 2)
+    first = int(model.generate(prompt, 1, temperature=0)[0, 2])
+
+    def flops(max_new):
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            model.generate(prompt, max_new, temperature=0, end_token=first)
+        return counter.get_total_flops()
+
+    assert flops(2000) == flops(200)
+
+
+def test_tokens_added_to_the_embedding_can_be_read_and_written():
+    model = lively_model()
+    model.tok_emb = torch.nn.Embedding(30, 16)
+    model.lm_head.weight = model.tok_emb.weight
+    prompts = torch.tensor([[29, 3, 25]])
+    assert_greedy_is_plain(model, prompts)
+    clamp = {"clamp_tokens": torch.tensor([28]), "clamp_mask": torch.tensor([True])}
+    assert model.generate(prompts, 1, end_token=27, **clamp).tolist() == [[29, 3, 25, 28]]
+    belt = model.shift_belt_left(model.forward_belt(model.init_empty_belt(1, 0, "cpu")), 0)
+    assert_close(belt.probs.sum(-1), torch.ones(1, 7))
 
 
 def test_no_new_tokens_leaves_the_prompts():

@@ -1,10 +1,18 @@
 """Conveyer's training loss."""
 
-from collections import Counter
-
 import pytest
 import torch
-from conveyer_plain import SWITCHES, noise_of, original_of, plain_loss, random_tokens, small_model
+from conveyer_plain import (
+    SHORT,
+    SWITCHES,
+    batch,
+    noise_of,
+    original_of,
+    plain_loss,
+    random_tokens,
+    small_model,
+    trained,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
@@ -15,33 +23,20 @@ from with_pytorch import check_compiles_once, check_replays, check_trains_under_
 
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
-from slotfuse.models.conveyer.prefix import Prefix
 from slotfuse.models.conveyer.rollout import draw
 from slotfuse.nn import projections
 
-SHORT = RolloutSettings(
-    ticks=3, shortest_prompt=1, longest_prompt=8, corrupt_ticks=0.9, corrupt_slots=0.4
-)
 aten = torch.ops.aten
 
 
-def batch(rows=2, length=12, device="cpu"):
-    tokens = random_tokens(rows, length + 1, device=device)
-    targets = tokens[:, 1:].clone()
-    targets[1:, length // 2 :: 2] = -100
-    return tokens[:, :-1], targets
-
-
-def trained(model, tokens, targets, settings=SHORT):
-    return outcome(model, lambda: model(tokens, targets=targets, rollout=settings))
-
-
 def assert_follows_the_definition(model, plain_model, tokens, targets, tolerance=1e-4):
-    torch.manual_seed(5)
-    draws = draw(model, tokens, SHORT)
-    drawn = int(draws.start), draws.prompt_lengths, len(draws.corrupted), noise_of(model, draws)
-    expected = outcome(plain_model, lambda: plain_loss(plain_model, tokens, targets, *drawn))
-    actual = trained(model, tokens, targets)
+    def by_definition():
+        ends = torch.arange(1, tokens.shape[1] + 1, device=tokens.device)
+        draws = draw(model, (ends * (targets != -100)).amax(1), SHORT)
+        drawn = int(draws.start), draws.prompt_lengths, min(SHORT.ticks, tokens.shape[1])
+        return plain_loss(plain_model, tokens, targets, *drawn, noise_of(model, draws))
+
+    expected, actual = outcome(plain_model, by_definition), trained(model, tokens, targets)
     # One of the two may reach a parameter, with a gradient of zero, that the other leaves out.
     actual, expected = ({k: v for k, v in x.items() if v.any()} for x in (actual, expected))
     assert_all_close(actual, expected, tolerance)
@@ -79,14 +74,14 @@ def test_padding_the_products_as_on_a_gpu_changes_nothing(monkeypatch):
 
 def test_the_draws_have_the_authors_ranges_and_rates():
     model = small_model(d_model=4, belt_size=16, front_conveyer_slots=16)
-    draws = [draw(model, random_tokens(4, 70), RolloutSettings()) for _ in range(300)]
+    draws = [draw(model, torch.full((4,), 70), RolloutSettings()) for _ in range(300)]
     starts, prompts, corrupted = (torch.stack(part) for part in list(zip(*draws, strict=True))[:3])
     assert (starts.min(), starts.max(), prompts.min(), prompts.max()) == (1, 70 - 32, 6, 63)
     struck = corrupted.flatten(2).any(-1)
     assert not struck[:, 0].any()
     assert struck[:, 1:].float().mean() == pytest.approx(0.35, abs=0.02)
     assert corrupted[struck].float().mean() == pytest.approx(0.2, abs=0.01)
-    assert not draw(model.eval(), random_tokens(4, 70), RolloutSettings()).corrupted.any()
+    assert not draw(model.eval(), torch.full((4,), 70), RolloutSettings()).corrupted.any()
 
 
 def test_a_batch_of_padding_has_no_loss():
@@ -195,11 +190,11 @@ def test_a_hook_takes_effect(originals, name):
     assert_follows_the_definition(model, original, *batch())
 
 
-def test_more_ticks_cast_no_more_weights_and_copy_no_more_prefixes():
+def test_more_ticks_cast_no_more_weights():
     model, (tokens, targets) = small_model(), batch()
     weight_shapes = {p.shape for p in model.parameters() if p.dim() == 2 and len(p) > 7}
 
-    def copies(ticks):
+    def casts(ticks):
         def step():
             with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
                 loss = model(tokens, targets=targets, rollout=RolloutSettings(ticks=ticks))
@@ -208,23 +203,27 @@ def test_more_ticks_cast_no_more_weights_and_copy_no_more_prefixes():
         recorder = ReplayedStep(step, None, warmup=0)
         recorder()
         made = [(op.overloadpacket, x) for op, *_, x in recorder.recording if torch.is_tensor(x)]
-        casts = [x for op, x in made if op == aten._to_copy and x.shape in weight_shapes]
-        return len(casts), sum(op == aten.cat and 12 + 7 in x.shape for op, x in made)
+        return sum(op == aten._to_copy and x.shape in weight_shapes for op, x in made)
 
-    assert copies(5) == copies(2)
+    assert casts(5) == casts(2) > 0
 
 
-def test_a_tick_keeps_one_vocabulary_wide_tensor():
-    model, (tokens, targets), kept = small_model(), batch(), Counter()
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(hooked):
+    model, (tokens, targets), kept = small_model(), batch(), {}
+    if hooked:
+        model.blocks[0].register_forward_hook(lambda *_: None)
 
     def keep(x):
-        if x.shape[-1:] == (23,) and x.shape[0] in (2, 2 * 7):
-            kept[x.untyped_storage().data_ptr()] += 1
+        kept[x.untyped_storage().data_ptr()] = x.shape
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        model(tokens, targets=targets, rollout=SHORT)
-    assert len(kept) == SHORT.ticks
+        loss = model(tokens, targets=targets, rollout=SHORT)
+    assert loss.requires_grad
+    wide = [shape for shape in kept.values() if shape[-1:] == (23,) and shape[0] in (2, 2 * 7)]
+    assert len(wide) == SHORT.ticks
+    assert not any(12 + 7 in shape[:-1] for shape in kept.values())
 
 
 def test_a_training_step_can_be_replayed():
@@ -259,11 +258,18 @@ def test_parameters_outside_the_loss_do_not_break_ddp(switch, ticks):
     check_trains_under_ddp(model, random_tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
 
 
-def test_a_prefix_with_room_refuses_a_second_derivative():
-    keys, values, k, v = (torch.randn(1, 3, 2, 4, requires_grad=True) for _ in range(4))
-    out = Prefix.with_room(keys, values, 3).read(k, v, torch.mul)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(out.sum(), k, create_graph=True)
+def test_a_loss_scale_rescues_small_float16_gradients():
+    model, (tokens, targets) = small_model(), batch(4)
+    expected = trained(model, tokens, targets)
+    # Without the scale, gradients this small would be lost in float16.
+    shrink, scaler = 2.0**-20, torch.amp.GradScaler("cpu", init_scale=2.0**28)
+
+    def loss():
+        with torch.autocast("cpu", torch.float16):
+            return scaler.scale(shrink * model(tokens, targets=targets, rollout=SHORT))
+
+    actual = {name: x / 2**8 for name, x in outcome(model, loss).items()}
+    assert_all_close(actual, expected, 12 * torch.finfo(torch.float16).eps)
 
 
 def test_bad_arguments_are_refused():

@@ -10,7 +10,7 @@ class ConveyerConfig:
     """The model. The defaults are those of its author's run with 28.9M parameters.
 
     Attributes:
-        max_seq_len: sets no limit, since rotary angles are computed for any position.
+        max_seq_len: the most tokens that `generate` attends to. Set it to the length trained on.
         belt_size: the slots of the belt.
         front_conveyer_slots: the slots that move on at every tick. The rest plan, and may pause.
         plan_horizon_stride: the distance in tokens between two planning slots.
@@ -50,7 +50,7 @@ class ConveyerConfig:
 def check_config(cfg: ConveyerConfig) -> None:
     """Raise for settings that no model can have."""
     sizes = ("vocab_size", "d_model", "n_heads", "n_layers", "d_ff", "belt_size")
-    check_sizes("ConveyerConfig", cfg, *sizes, "front_conveyer_slots")
+    check_sizes("ConveyerConfig", cfg, *sizes, "front_conveyer_slots", "max_seq_len")
     if cfg.d_model % (2 * cfg.n_heads):
         raise ValueError(
             "ConveyerConfig: d_model / n_heads must be an even integer, "
@@ -68,8 +68,8 @@ class RolloutSettings:
     """The training loss. With r a slot's distance from the front, from 0 to 1:
 
     Attributes:
-        ticks: how many the gradient flows through; T of them if the sequence is shorter.
-        shortest_prompt, longest_prompt: the range of each row's prompt length, both capped at T.
+        ticks: how many the gradient flows through; fewer if the longest row has fewer tokens.
+        shortest_prompt, longest_prompt: the range of a row's prompt length, capped at its length.
         far_weight, weight_power: a slot's cross-entropy has the weight
             ``far_weight + (1 - far_weight) (1 - r) ** weight_power``.
         entropy_weight: of the reward for entropy, which a slot earns in proportion to r.

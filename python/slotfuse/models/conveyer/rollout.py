@@ -1,225 +1,222 @@
 """Conveyer's training loss: one causal pass, then the belt for some ticks from a random start.
 
 N counts the ticks. Every draw stays on the device and no shape depends on one, so the whole loss
-can be compiled and captured.
+can be compiled and captured. Each row's real tokens come first, and `lengths` counts them.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
+from slotfuse.models.conveyer.attention import Placement
 from slotfuse.models.conveyer.config import RolloutSettings
-from slotfuse.models.conveyer.layers import Placement
-from slotfuse.models.conveyer.network import Motion, Network, moving_slots
-from slotfuse.models.conveyer.prefix import Prefix
-from slotfuse.models.conveyer.state import BeltState
+from slotfuse.models.conveyer.head import SlotLosses, SlotTargets, score_slots
+from slotfuse.models.conveyer.network import (
+    ConveyerNetwork,
+    add_spawn_noise,
+    causal_pass,
+    has_replaced_methods,
+    prepare,
+    shift,
+)
+from slotfuse.models.conveyer.state import BeltState, BeltStepOutput
 from slotfuse.models.idle import with_idle_parameters
 from slotfuse.nn.attention import additive_mask
-from slotfuse.nn.loss import head_cross_entropy
+from slotfuse.nn.loss import cross_entropy, head_cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX
-from slotfuse.nn.projections import fuse, product_dtype
-from slotfuse.ops.belt import belt_shift
 from slotfuse.precision import wide_dtype
-
-if TYPE_CHECKING:
-    from slotfuse.models.conveyer.model import ConveyerDiffusionLM
 
 
 class Draws(NamedTuple):
-    """All that is random in a rollout, dropout aside."""
+    """All that is random in a rollout, besides dropout and the noise on the belt's new slots."""
 
     start: Tensor  # [], the first tick
     prompt_lengths: Tensor  # [B]
     corrupted: Tensor  # [N, B, S], False throughout the first tick
     noise_tokens: Tensor  # [N, B, S]
-    e_spawn: Tensor  # [N, B, S + 1, D]: for each slot, should it start anew, and for the tail
+    e_spawn: Tensor  # [N, B, S, D], for each slot that is corrupted
     m_spawn: Tensor
 
 
+class TickPlan(NamedTuple):
+    """What one tick finds on the belt in place of the last tick's output, and should predict."""
+
+    e: Tensor  # [B, S, D], the prompt's tokens and corrupted embeddings
+    replaces_e: Tensor  # [B, S]
+    m: Tensor
+    replaces_m: Tensor
+    wanted: Tensor  # [B, S]
+
+    def applied_to(self, belt: BeltState) -> BeltState:
+        e = torch.where(self.replaces_e[..., None], self.e, belt.e_soft)
+        m = torch.where(self.replaces_m[..., None], self.m, belt.m_thought)
+        return replace(belt, e_soft=e, m_thought=m)
+
+
+def longest_row(lengths: Tensor) -> Tensor:
+    """The largest of `lengths`, and at least 1, also in a batch of no rows."""
+    return F.pad(lengths, (0, 1), value=1).amax()
+
+
 def draw(
-    model: "ConveyerDiffusionLM",
-    tokens: Tensor,
+    model: ConveyerNetwork,
+    lengths: Tensor,
     settings: RolloutSettings,
-    start_tick: Tensor | int | None = None,
+    start_tick: Tensor | None = None,
     prompt_lengths: Tensor | None = None,
 ) -> Draws:
-    """Draw a rollout for `tokens`, but for what is given."""
-    (batch, length), device, slots = tokens.shape, tokens.device, model.belt_size
-    ticks = settings.ticks if settings.ticks <= length else length
+    """Draw what is not given. Nothing here depends on how far the batch is padded."""
+    ticks, batch, slots, device = settings.ticks, lengths.shape[0], model.belt_size, lengths.device
     if start_tick is None:
-        # Leave room for the front to reach the end on the last tick.
-        latest = max(1, length - ticks - model.front_slots)
-        start_tick = torch.randint(1, latest + 1, (), device=device)
-    elif not isinstance(start_tick, Tensor):
-        start_tick = torch.full((), start_tick, device=device)
+        # Leave room for the front to reach the end of the longest row on the last tick.
+        start_tick = _uniform(1, (longest_row(lengths) - ticks - model.front_slots).clamp_min(1))
     if prompt_lengths is None:
-        shortest = min(settings.shortest_prompt, length)
-        longest = min(settings.longest_prompt, length)
-        prompt_lengths = torch.randint(shortest, longest + 1, (batch,), device=device)
+        shortest = lengths.clamp_max(settings.shortest_prompt)
+        prompt_lengths = _uniform(shortest, lengths.clamp_max(settings.longest_prompt))
 
     chance = settings.corrupt_ticks if model.training else 0.0
-    later = torch.arange(ticks, device=device) > 0
-    struck = later & (torch.rand(ticks, device=device) < chance)
+    struck = (torch.arange(ticks, device=device) > 0) & (torch.rand(ticks, device=device) < chance)
     chosen = torch.rand(ticks, batch, slots, device=device) < settings.corrupt_slots
-    noise_tokens = torch.randint(model.vocab_size, chosen.shape, device=device)
-    spawns = model.spawn_raw_dough(ticks * batch, slots + 1, device)
+    noise_tokens = torch.randint(model.tok_emb.weight.shape[0], chosen.shape, device=device)
+    spawns = model.spawn_raw_dough(ticks * batch, slots, device)
     e_spawn, m_spawn = (spawn.unflatten(0, (ticks, batch)) for spawn in spawns)
     corrupted = struck[:, None, None] & chosen
     return Draws(start_tick, prompt_lengths, corrupted, noise_tokens, e_spawn, m_spawn)
 
 
 def rollout_loss(
-    model: "ConveyerDiffusionLM",
+    model: ConveyerNetwork,
     tokens: Tensor,
     targets: Tensor,
+    lengths: Tensor,
     settings: RolloutSettings,
     draws: Draws,
 ) -> Tensor:
     """The causal cross-entropy plus the mean of the ticks' losses."""
-    network, length, slots = Network(model, fuse), tokens.shape[1], model.belt_size
-    stream, own = network.causal_pass(tokens)
-    causal_loss = head_cross_entropy(network.hidden(stream), model.lm_head, targets)
-    prefixes = [Prefix.with_room(keys, values, slots) for keys, values in own]
+    count = settings.ticks if settings.ticks <= tokens.shape[1] else tokens.shape[1]
+    ticks = draws.start + torch.arange(count, device=tokens.device)
+    plans, scored = _plan(model, tokens, targets, lengths, ticks, draws)
+    run = _through_methods if has_replaced_methods(model) else _fused
+    causal_loss, losses = run(model, tokens, targets, ticks, plans)
+    # A batch takes no more ticks than its longest row has tokens. Any others scored nothing.
+    belt_loss = _weigh(model, losses, scored, settings) / longest_row(lengths).clamp_max(count)
+    return with_idle_parameters(causal_loss + belt_loss, model.parameters())
 
-    ticks = draws.start + torch.arange(draws.corrupted.shape[0], device=tokens.device)
-    positions = ticks[:, None] + model.target_offsets  # [N, S]
-    cos, sin = model.rope.get_cos_sin(positions)
-    masks = additive_mask(_visible(model, ticks, length), own[0][0].dtype)
-    del stream, own
 
-    in_prompt = positions[:, None] < draws.prompt_lengths.clamp_max(length)[:, None]  # [N, B, S]
-    wanted = _at(targets, positions - 1)
+def _plan(
+    model: ConveyerNetwork,
+    tokens: Tensor,
+    targets: Tensor,
+    lengths: Tensor,
+    ticks: Tensor,
+    draws: Draws,
+) -> tuple[list[TickPlan], Tensor]:
+    """Each tick's plan, and which slots are scored, ``[N, B, S]``."""
+    count, length = ticks.shape[0], tokens.shape[1]
+    positions = ticks[:, None] + model.get_slot_target_offsets()  # [N, S]
+
+    def at(rows: Tensor, places: Tensor) -> Tensor:
+        return rows[:, places.clamp(0, length - 1)].transpose(0, 1)
+
+    in_prompt = positions[:, None] < draws.prompt_lengths.minimum(lengths)[:, None]
+    wanted = at(targets, positions - 1)
     scored = ~in_prompt & (positions[:, None] <= length) & (wanted != IGNORE_INDEX)
-    wanted = wanted.where(scored, 0).long()
-    resets = _resets(model, draws, in_prompt, _at(tokens, positions))
+    corrupted = draws.corrupted[:count] & ~in_prompt
 
-    embedding = model.tok_emb.weight.to(product_dtype(model.tok_emb.weight))
-    e, m = resets[0].e, resets[0].m
-    terms, previous = [], None
-    for tick, following in enumerate([*resets[1:], None]):
-        at = Placement(cos[tick], sin[tick], masks[tick])
-        hidden = network.belt_pass(model.compose_dough_inputs(BeltState(e, m, tick)), at, prefixes)
-        logits = network.lm_head(hidden)[0]
-        # Recomputing the rest leaves the logits as the only vocabulary-wide tensor that is kept.
-        head = (network, logits, embedding, wanted[tick], previous)
-        slot_terms, e = checkpoint(_head, *head, use_reentrant=False, preserve_rng_state=False)
-        terms.append(slot_terms)
-        previous = logits.detach()
-        if following is not None:
-            e, m = following.after_shift(model, e, network.motion(hidden, m))
-
-    belt_loss = _weigh(model, torch.stack(terms), scored, settings)
-    return with_idle_parameters(causal_loss + belt_loss, _idle_parameters(model, len(terms)))
+    # A slot in the prompt holds its token. A corrupted one is half a random token, half a spawn.
+    e, m = draws.e_spawn[:count], draws.m_spawn[:count]
+    embedded = model.tok_emb(at(tokens, positions).where(in_prompt, draws.noise_tokens[:count]))
+    e = torch.lerp(e, embedded.to(e.dtype), (in_prompt + 0.5 * corrupted)[..., None].to(e.dtype))
+    parts = (e, in_prompt | corrupted, m, corrupted, wanted.where(scored, 0).long())
+    return [TickPlan(*tick) for tick in zip(*[x.unbind() for x in parts], strict=True)], scored
 
 
-class _Reset(NamedTuple):
-    """What replaces parts of the belt before a tick: prompt tokens, corruption and the tail."""
+def _fused(
+    model: ConveyerNetwork, tokens: Tensor, targets: Tensor, ticks: Tensor, plans: list[TickPlan]
+) -> tuple[Tensor, list[SlotLosses]]:
+    """The causal loss and each tick's. Every tick takes all T keys, and masks the later ones."""
+    (batch, length), device, slots = tokens.shape, tokens.device, model.belt_size
+    prepared = prepare(model, packed=True)
+    stream, prefixes = causal_pass(model, prepared, tokens)
+    causal_loss = head_cross_entropy(prepared.hidden(stream), model.lm_head, targets)
+    del stream
 
-    e: Tensor  # [B, S, D]
-    m: Tensor
-    replaces_e: Tensor  # [B, S]
-    replaces_m: Tensor
-    e_tail: Tensor  # [B, D]
-    m_tail: Tensor
+    cos, sin = model.rope.get_cos_sin(ticks[:, None] + model.get_slot_target_offsets())
+    keys = torch.arange(length + slots, device=device)
+    on_belt, causal = keys >= length, model._build_belt_mask(slots, length, device)
+    on_belt = on_belt if causal is None else on_belt & causal
+    visible = on_belt | (keys < ticks.clamp_max(length).view(-1, 1, 1, 1, 1))
+    masks = additive_mask(visible, prefixes[0].keys.dtype)
 
-    def after_shift(
-        self, model: "ConveyerDiffusionLM", e: Tensor, motion: Motion
-    ) -> tuple[Tensor, Tensor]:
-        e, m = belt_shift(
-            e,
-            motion.m_updated,
-            motion.shift_prob,
-            motion.expand_cand,
-            self.e_tail,
-            self.m_tail,
-            moving_slots(model),
-            clamp_values=self.e,
-            clamp_mask=self.replaces_e,
-        )
-        return e, torch.where(self.replaces_m[..., None], self.m, m)
-
-
-def _resets(
-    model: "ConveyerDiffusionLM", draws: Draws, in_prompt: Tensor, prompt_tokens: Tensor
-) -> list[_Reset]:
-    """One for each tick. The `e` and `m` of the first are the whole belt at the start."""
-    sizes = [model.belt_size, 1]
-    (e, e_tail), (m, m_tail) = draws.e_spawn.split(sizes, 2), draws.m_spawn.split(sizes, 2)
-    corrupted = draws.corrupted & ~in_prompt
-    embedded = model.tok_emb(prompt_tokens.where(in_prompt, draws.noise_tokens))
-    share = (in_prompt + 0.5 * corrupted)[..., None].to(e.dtype)
-    e = torch.lerp(e, embedded.to(e.dtype), share)
-    # `belt_shift` keeps the tails, and as views they would keep all the spawns.
-    tails = e_tail[:, :, 0].contiguous(), m_tail[:, :, 0].contiguous()
-    parts = (e, m, in_prompt | corrupted, corrupted, *tails)
-    return [_Reset(*tick) for tick in zip(*[part.unbind() for part in parts], strict=True)]
+    means = model.spawn_raw_dough(batch, 1, device, deterministic=True)
+    e, m = model.spawn_raw_dough(batch, slots, device)
+    e = torch.where(plans[0].replaces_e[..., None], plans[0].e, e)
+    losses, out = [], None
+    for index, plan in enumerate(plans):
+        if out is not None:
+            e, m = shift(model, out, add_spawn_noise(model.cfg, *means), plan.e, plan.replaces_e)
+            m = torch.where(plan.replaces_m[..., None], plan.m, m)
+        x = model.compose_dough_inputs(BeltState(e, m, ticks[index]))
+        at = Placement(cos[index], sin[index], masks[index])
+        out, _, tick_losses = prepared.tick(x, m, at, prefixes, _slot_targets(model, plan, out))
+        assert tick_losses is not None
+        losses.append(tick_losses)
+    return causal_loss, losses
 
 
-def _at(sequences: Tensor, positions: Tensor) -> Tensor:
-    """``[B, T]`` at ``[N, S]`` as ``[N, B, S]``. A position outside gives the nearest entry."""
-    return sequences[:, positions.clamp(0, sequences.shape[1] - 1)].transpose(0, 1)
+def _through_methods(
+    model: ConveyerNetwork, tokens: Tensor, targets: Tensor, ticks: Tensor, plans: list[TickPlan]
+) -> tuple[Tensor, list[SlotLosses]]:
+    """As `_fused`, with the same draws, by calling the public methods as their author does."""
+    batch, length = tokens.shape
+    logits, cache = model.forward_causal_and_cache(tokens, length)
+    losses, out = [], None
+    for tick, plan in zip(ticks.tolist(), plans, strict=True):
+        if out is None:
+            belt = model.init_empty_belt(batch, tick, tokens.device)
+        else:
+            belt = model.shift_belt_left(out, tick - 1)
+        keys, values = ([x[:, :, :tick] for x in part] for part in (cache.k_cache, cache.v_cache))
+        prefix = replace(cache, k_cache=keys, v_cache=values, seq_len=min(tick, length))
+        slot_targets = _slot_targets(model, plan, out)
+        out = model.forward_belt(plan.applied_to(belt), prefix)
+        probs = out.probs.to(wide_dtype(out.probs))
+        log_probs = probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
+        losses.append(score_slots(out.logits, probs, log_probs, slot_targets))
+    return cross_entropy(logits, targets), losses
 
 
-def _visible(model: "ConveyerDiffusionLM", ticks: Tensor, length: int) -> Tensor:
-    """``[N, 1, 1, S or 1, T + S]``: tick t sees the first t tokens, and the belt."""
-    keys = torch.arange(length + model.belt_size, device=ticks.device)
-    belt = keys >= length
-    causal = model._build_belt_mask(model.belt_size, length, ticks.device)
-    return (keys < ticks.view(-1, 1, 1, 1, 1)) | (belt if causal is None else belt & causal)
-
-
-def _head(
-    network: Network, logits: Tensor, embedding: Tensor, wanted: Tensor, previous: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each slot's cross-entropy, entropy and divergence as ``[3, B, S]``, and its embedding."""
-    wide, front = wide_dtype(logits), network.model.front_slots
-    log_probs = logits.log_softmax(-1, dtype=wide)
-    cross_entropy = -log_probs.gather(-1, wanted[..., None])[..., 0]
-    divergence = torch.zeros_like(cross_entropy)
-    if previous is not None:
-        before = previous[:, 1:front].log_softmax(-1, dtype=wide)
-        gaps = F.kl_div(log_probs[:, : front - 1], before, reduction="none", log_target=True)
-        divergence = F.pad(gaps.sum(-1), (0, logits.shape[1] - front + 1))
-    log_tempered = network.tempered(logits).log_softmax(-1)
-    tempered = log_tempered.exp()
-    entropy = -(tempered * log_tempered).sum(-1)
-    terms = torch.stack([cross_entropy, entropy, divergence])
-    return terms, tempered.to(embedding.dtype) @ embedding
+def _slot_targets(
+    model: ConveyerNetwork, plan: TickPlan, earlier: BeltStepOutput | None
+) -> SlotTargets:
+    front = None if earlier is None else earlier.logits.detach()[:, 1 : model.front_slots]
+    return SlotTargets(plan.wanted, front)
 
 
 def _weigh(
-    model: "ConveyerDiffusionLM", terms: Tensor, scored: Tensor, settings: RolloutSettings
+    model: ConveyerNetwork, losses: list[SlotLosses], scored: Tensor, settings: RolloutSettings
 ) -> Tensor:
-    """The mean over ticks of their losses, from `_head`'s terms as ``[N, 3, B, S]``."""
-    cross_entropy, entropy, divergence = terms.unbind(1)
-    slot = torch.arange(model.belt_size, device=terms.device, dtype=terms.dtype)
+    """The sum over the ticks of each one's loss."""
+    terms = SlotLosses(*[torch.stack(term) for term in zip(*losses, strict=True)])
+    slot = torch.arange(model.belt_size, device=scored.device, dtype=terms.entropy.dtype)
     r = slot / max(model.belt_size - 1, 1)
     nearness = settings.far_weight + (1 - settings.far_weight) * (1 - r) ** settings.weight_power
+    in_front = slot < model.front_slots - 1
 
     def mean(values: Tensor, weights: Tensor) -> Tensor:
         total = weights.sum((1, 2))
         return (values * weights).sum((1, 2)) / total.where(total > 0, 1)
 
     return (
-        mean(cross_entropy, scored * nearness)
-        - settings.entropy_weight * mean(entropy * r, scored)
-        + settings.consistency_weight * mean(divergence, scored & (slot < model.front_slots - 1))
-    ).mean()
+        mean(terms.cross_entropy, scored * nearness)
+        - settings.entropy_weight * mean(terms.entropy * r, scored)
+        + settings.consistency_weight * mean(terms.divergence, scored & in_front)
+    ).sum()
 
 
-def _idle_parameters(model: "ConveyerDiffusionLM", ticks: int) -> list[Tensor]:
-    """Those of the channels that the config or a single tick leaves out of the loss."""
-    thinks = model.cfg.use_thought_highway
-    plans = moving_slots(model) < model.belt_size
-    idle: list[nn.Module] = []
-    if ticks == 1 or not thinks:
-        idle += [model.thought_cand, model.thought_gate]
-    if ticks == 1 or not plans:
-        idle += [model.shift_head]
-    if ticks == 1 or not (thinks and plans):
-        idle += [model.expand_head]
-    parameters: list[Tensor] = [weight for module in idle for weight in module.parameters()]
-    return parameters if thinks else [*parameters, model.m_init]
+def _uniform(least: Tensor | int, most: Tensor) -> Tensor:
+    """Whole numbers from `least` to `most`. `torch.randint` would read its bounds on the host."""
+    return least + torch.randint(2**62, most.shape, device=most.device) % (most - least + 1)

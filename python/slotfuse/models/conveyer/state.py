@@ -85,7 +85,7 @@ class BeltState:
 
     e_soft: Tensor  # [B, S, D], expected embeddings
     m_thought: Tensor  # [B, S, D]
-    tick: int  # the position of the token in slot 0
+    tick: Any  # the position of the token in slot 0: an int, or in a fused loop a tensor
     probs: _ShiftedOnAccess = _ShiftedOnAccess()  # [B, S, V]
     logits: _ShiftedOnAccess = _ShiftedOnAccess()  # [B, S, V]
     gates: _ShiftedOnAccess = _ShiftedOnAccess()  # [B, S, D]

@@ -1,0 +1,83 @@
+"""Conveyer's loss and generation honour a public method that a user has replaced."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from conveyer_plain import batch, plain_greedy, plain_loss, random_tokens, small_model, trained
+from parity import assert_all_close
+from with_pytorch import outcome
+
+from slotfuse.models.conveyer import ConveyerDiffusionLM, RolloutSettings
+
+EDITS = {
+    "forward_belt": lambda out: replace(
+        out, logits=-out.logits, slot0_logits=-out.slot0_logits, probs=out.probs.flip(1)
+    ),
+    "shift_belt_left": lambda belt: replace(belt, m_thought=-9 * belt.m_thought),
+    "init_empty_belt": lambda belt: replace(belt, m_thought=-9 * belt.m_thought),
+    "spawn_raw_dough": lambda spawns: (spawns[0], -9 * spawns[1]),
+    "compose_dough_inputs": lambda x: -x,
+    "get_slot_target_offsets": lambda offsets: 3 * offsets,
+}
+
+
+def override(model, name, edit):
+    def method(self, *args, **kwargs):
+        return edit(getattr(ConveyerDiffusionLM, name)(self, *args, **kwargs))
+
+    model.__class__ = type("Edited", (type(model),), {name: method})
+    return model
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_the_loss_follows_an_override(name):
+    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch(1)
+    options = {"start_tick": 2, "prompt_lengths": torch.tensor([4])}
+    before = trained(model, tokens, targets, RolloutSettings(ticks=3), **options)
+    override(model, name, EDITS[name])
+    actual = trained(model, tokens, targets, RolloutSettings(ticks=3), **options)
+    assert actual["loss"] != before["loss"]
+    assert_all_close(actual, outcome(model, lambda: plain_loss(model, tokens, targets, 2, [4], 3)))
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_generation_follows_an_override(name):
+    model, prompts = override(small_model().double(), name, EDITS[name]), random_tokens(2, 2)
+    logits = []
+    model.lm_head.register_forward_hook(lambda module, inputs, out: logits.append(out[0]))
+    expected = plain_greedy(model, prompts[0].tolist(), 4)
+    assert model.generate(prompts, 4, temperature=0)[0].tolist() == expected
+    torch.testing.assert_close(logits[5:], logits[:5])
+
+
+@pytest.mark.parametrize("name", ["prefill_prefix", "append_committed_token"])
+def test_generation_attends_to_the_cache_of_an_override(name):
+    def erased(cache):
+        return replace(cache, v_cache=[values * torch.nan for values in cache.v_cache])
+
+    with pytest.raises(RuntimeError, match="NaN"):
+        override(small_model(), name, erased).generate(random_tokens(1, 2), 2)
+
+
+def test_the_loss_takes_its_causal_logits_from_an_override():
+    model, inputs = small_model(), batch()
+    expected = trained(model, *inputs)["loss"] + torch.tensor(23.0).log()
+    causal = torch.nn.functional.cross_entropy(model(inputs[0]).transpose(1, 2), inputs[1])
+    override(model, "forward_causal_and_cache", lambda pair: (0 * pair[0], pair[1]))
+    torch.testing.assert_close(trained(model, *inputs)["loss"], (expected - causal).detach())
+
+
+def test_an_override_that_changes_nothing_gets_the_authors_arguments_and_the_same_draws():
+    model, inputs, prompts = small_model(), batch(), random_tokens(2, 3)
+    expected, text = trained(model, *inputs), model.generate(prompts, 4, seed=1)
+    seen = []
+
+    def forward_belt(belt, kv_cache):
+        seen.append({belt.tick, kv_cache.seq_len, kv_cache.k_cache[0].shape[2]})
+        return ConveyerDiffusionLM.forward_belt(model, belt, kv_cache)
+
+    model.forward_belt = forward_belt
+    assert_all_close(trained(model, *inputs), expected)
+    assert torch.equal(model.generate(prompts, 4, seed=1), text)
+    assert [len(lengths) for lengths in seen] == [1] * (3 + 2 + 4)

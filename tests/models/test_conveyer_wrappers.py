@@ -1,0 +1,87 @@
+"""Conveyer inside FSDP2, DataParallel, accelerate and PEFT."""
+
+import copy
+
+import pytest
+import torch
+from conveyer_plain import SHORT, batch, random_tokens, small_model, trained
+from parity import assert_all_close, unsettle
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from with_pytorch import _world_of_one
+
+from slotfuse.models.conveyer.network import has_replaced_methods, prepare
+from slotfuse.testing import assert_close
+
+
+@pytest.mark.parametrize("each_block", [False, True])
+def test_fsdp2_with_bfloat16_parameters_trains_as_a_bfloat16_model(each_block):
+    model, inputs = small_model(), batch(4)
+    expected = trained(copy.deepcopy(model).bfloat16(), *inputs)
+    with _world_of_one():
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+        for module in [*model.blocks, model] if each_block else [model]:
+            fully_shard(module, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+        actual = trained(model, *inputs)
+    actual = {name: x if name == "loss" else x.to_local() for name, x in actual.items()}
+    # Blocks that are called round at other places than fused ones.
+    assert_all_close(actual, expected, 12 * torch.finfo(torch.bfloat16).eps if each_block else 1e-6)
+
+
+def replica_of(module, copies):
+    """What `torch.nn.parallel.replicate` makes, which itself needs a GPU."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        replica._modules[name] = replica_of(child, copies)
+    for name, parameter in module._parameters.items():
+        copied = None if parameter is None else copies.setdefault(parameter, parameter.clone())
+        setattr(replica, name, copied)
+    return replica
+
+
+def test_a_data_parallel_replica_gives_the_models_gradients():
+    model, (tokens, targets) = small_model(), batch()
+    expected = trained(model, tokens, targets)
+    model.zero_grad()
+    torch.manual_seed(5)
+    loss = replica_of(model, {})(tokens, targets, rollout=SHORT)
+    loss.backward()
+    actual = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert_all_close(actual | {"loss": loss.detach()}, expected)
+
+
+def test_accelerate_trains_it_and_gives_it_back_fused():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    model, inputs, prompts = small_model(), batch(), random_tokens(2, 3)
+    text = model.generate(prompts, 4, seed=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.manual_seed(5)
+        expected = model(*inputs, rollout=SHORT)
+    try:
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        wrapped = accelerator.prepare(model)
+        assert torch.equal(trained(wrapped, *inputs)["loss"], expected)
+        model = accelerator.unwrap_model(wrapped)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert torch.equal(model.generate(prompts, 4, seed=0), text)
+    assert not has_replaced_methods(model)
+    assert all(block.weights for block in prepare(model, packed=True).blocks)
+
+
+def test_a_peft_model_equals_its_merged_weights():
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["qkv", "w_up", "thought_gate"])
+    model = unsettle(get_peft_model(small_model().double(), config), 0.05)
+    inputs, prompts = batch(), random_tokens(2, 3)
+    adapted, text = trained(model, *inputs), model.generate(prompts, 9, seed=0)
+    assert len(adapted) == 1 + 2 * 5
+    assert all(gradient.any() for gradient in adapted.values())
+
+    merged = model.merge_and_unload()
+    torch.manual_seed(5)
+    assert_close(merged(*inputs, rollout=SHORT), adapted["loss"], 1e-6)
+    assert torch.equal(merged.generate(prompts, 9, seed=0), text)
