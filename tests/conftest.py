@@ -68,6 +68,16 @@ def nan_filled_allocations():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def group_of_one(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if HAS_GPU else "cpu")

@@ -98,6 +98,14 @@ def test_has_hooks(kind, scope):
     assert not torch_internals.has_hooks(layer)
 
 
+def test_in_ddp_forward(group_of_one):
+    layer, seen = nn.Linear(1, 1), []
+    layer.register_forward_hook(lambda *_: seen.append(torch_internals.in_ddp_forward()))
+    nn.parallel.DistributedDataParallel(layer)(torch.ones(1))
+    layer(torch.ones(1))
+    assert seen == [True, False]
+
+
 def test_is_parametrized():
     layer = nn.Linear(1, 1)
     assert not torch_internals.is_parametrized(layer)

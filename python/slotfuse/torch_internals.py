@@ -25,6 +25,11 @@ def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_ddp_forward() -> bool:
+    """Whether `DistributedDataParallel` is calling the module that it wraps."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
 def in_forward_mode() -> bool:
     """Whether forward-mode differentiation is on, as it is inside `forward_ad.dual_level`."""
     return forward_ad._current_level >= 0
