@@ -5,6 +5,7 @@ Starting processes is slow, so one launch runs every scenario: this file is also
 
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -38,6 +39,9 @@ def scenarios(world):
             succeed(model, steps=2, save="half.pt", **flags)
             succeed(model, steps=4, resume="half.pt", save=f"{model}-{mode}-resumed.pt", **flags)
     succeed("cdm", steps=4, resume="single-half.pt", save="single-then-fsdp.pt", fsdp=True)
+    # With one tick, Conveyer's thought channel is idle.
+    succeed("conveyer", steps=5, resume="conveyer-fsdp.pt", save="idle.pt", ticks=1, fsdp=True)
+    succeed("conveyer", steps=6, resume="idle.pt", save="awake.pt", ticks=2, fsdp=True)
     assert train(batch_size=3) == 1
 
     advance = Run.advance
@@ -70,7 +74,10 @@ def on_one_process(model, steps):
         losses.append(run.model(windows[:, :-1], targets=windows[:, 1:], **options))
         return windows, lr
 
-    update._forward = lambda *args, **kwargs: (losses.pop() + losses.pop()) / 2
+    def mean_loss(*args, **kwargs):
+        return (losses.pop() + losses.pop()) / 2
+
+    update.update = partial(update.update.func, mean_loss, *update.update.args[1:])
     run.training_step = loss_of
     for step in range(steps):
         for rank in range(2):
@@ -108,6 +115,15 @@ def test_a_checkpoint_moves_between_one_process_and_fsdp(launch):
     sharded = torch.load(launch / "single-then-fsdp.pt")
     assert_same_state(sharded, torch.load(launch / "cdm-fsdp.pt"), **ROUNDING)
     assert train(resume=launch / "single-then-fsdp.pt", steps=5) == 0
+
+
+def test_a_parameter_keeps_its_optimizer_state_while_it_is_idle(launch):
+    before, idle, awake = (
+        torch.load(launch / name)["optimizer_state"]["thought_cand.weight"]
+        for name in ("conveyer-fsdp.pt", "idle.pt", "awake.pt")
+    )
+    torch.testing.assert_close(idle, before, rtol=0, atol=0)
+    assert (idle["step"], awake["step"]) == (4, 5)
 
 
 def test_a_signal_to_one_rank_stops_and_saves_both(launch):

@@ -1,15 +1,16 @@
 """`slotfuse train` in one process: what it prints, learns and refuses."""
 
+import gc
 import io
 import math
 import re
 import sys
+import weakref
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from replaying import ReplayedStep
 from tiny_runs import MODELS, TINY, error_line, held_out_loss, train, trained
 
@@ -18,7 +19,6 @@ from slotfuse.cli import main
 from slotfuse.training.recipes import RECIPES
 from slotfuse.training.run import Run
 from slotfuse.training.step import learning_rate
-from slotfuse.training.text import Text
 from slotfuse.training.world import World
 
 CPU = World(torch.device("cpu"))
@@ -113,10 +113,10 @@ def test_a_step_can_be_replayed_without_python(model):
     settings = {**TINY, "lr": 0.1, "ticks": 2}
     run = Run(RECIPES[model], settings, CPU)
     windows, loss = torch.zeros(4, 17, dtype=torch.long), torch.zeros(())
-    update = run.training_step._update
+    update = run.training_step.update
     step = torch.enable_grad()(lambda: loss.copy_(update(windows)))
     replayed = torch.no_grad()(ReplayedStep(step, CPU.device, warmup=1).__call__)
-    run.training_step._take = lambda batch: (windows.copy_(batch), replayed(), loss)[-1]
+    run.training_step.update = lambda batch: (windows.copy_(batch), replayed(), loss)[-1]
     curve = torch.stack([run.advance() for _ in range(5)])
     torch.testing.assert_close(curve, loss_curve(model, CPU, 5, settings), rtol=1e-5, atol=0)
 
@@ -164,30 +164,63 @@ def test_a_gpu_gets_the_full_model_and_never_waits_in_a_step(model, capsys):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.gpu
+def test_a_captured_step_survives_generation():
+    gpu, settings = World(torch.device("cuda", 0)), {"layers": 2}
+    torch.compiler.reset()
+    run, curve = Run(RECIPES["cdm"], settings, gpu, compiled=True), []
+    for _ in range(3):
+        curve += [run.advance() for _ in range(5)]
+        run.sample(b"The ", 20)  # captures a graph of its own, and destroys it
+        torch.cuda.empty_cache()
+    expected = loss_curve("cdm", gpu, 15, settings)
+    torch.testing.assert_close(torch.stack(curve).cpu(), expected, rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_runs_step_is_freed_without_the_collector(device):
+    """Else its CUDA graph would be destroyed at any later moment, perhaps during a capture."""
+    run = Run(RECIPES["cdm"], TINY, World(torch.device(device)), compiled=device != "cpu")
+    gc.collect()  # PyTorch's first imports leave cycles of their own, which hold our frames
+    for _ in range(5):
+        run.advance()
+    update = weakref.ref(run.training_step.update)
+    gc.disable()
+    try:
+        del run
+        assert update() is None
+    finally:
+        gc.enable()
+
+
 def test_the_learning_rate_rises_to_its_peak_and_falls():
     assert [learning_rate(2.0, step) for step in (5, 50, 200)] == pytest.approx([0.2, 2.0, 1.0])
 
 
-@given(seq_len=st.integers(2, 40), spare=st.integers(0, 170), step=st.integers(1, 10**6))
-def test_batches_never_touch_the_held_out_text(tmp_path, seq_len, spare, step):
-    (tmp_path / "text").write_bytes(bytes(range(2 * (seq_len + 1) + spare)))
-    text = Text(str(tmp_path / "text"), seq_len)
-    batch, held_out = text.batch(0, step, 500), text.held_out()
-    assert batch.shape == (500, seq_len + 1)
-    assert (batch.diff() == 1).all()
-    assert (held_out.diff() == 1).all()
-    assert batch.max() < held_out.min()
+@pytest.mark.parametrize(
+    "option", [{"batch_size": 10**15}, {"batch_size": 2**62}, {"width": 2**44}], ids=str
+)
+def test_running_out_of_memory_gets_one_line(option, capsys):
+    assert train(**option) == 1
+    assert "out of memory; lower --batch-size" in error_line(capsys)
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
-    [(None, "No such file"), (b"", "is empty"), (b"x" * 33, "has 33 bytes.*needs 34")],
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+    ids=repr,
 )
-def test_an_unusable_text_gets_one_line(contents, message, tmp_path, capsys):
-    if contents is not None:
-        (tmp_path / "story.txt").write_bytes(contents)
-    assert train(text=tmp_path / "story.txt") == 1
-    assert re.search(f"story.txt.*{message}", error_line(capsys))
+def test_a_checkpoint_too_large_for_memory_is_not_called_damaged(
+    error, tmp_path, monkeypatch, capsys
+):
+    trained(tmp_path / "run.pt")
+    monkeypatch.setattr(torch, "load", Mock(side_effect=error))
+    assert train(resume=tmp_path / "run.pt") == 1
+    assert "out of memory" in error_line(capsys)
 
 
 def test_an_impossible_setup_gets_one_line(capsys):
@@ -210,6 +243,8 @@ def test_an_impossible_setup_gets_one_line(capsys):
         {"seed": 2**64},
         {"device": "tpu"},
         {"text": ""},
+        {"encoding": "utf-99"},
+        {"encoding": "base64"},
         {"ticks": 2},
         {"save_every": 5},
     ],

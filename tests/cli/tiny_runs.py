@@ -10,7 +10,8 @@ import torch
 from slotfuse.cli import main
 
 MODELS = ["cdm", "conveyer", "n-transformer"]
-TINY = {"size": "small", "width": 16, "layers": 1, "batch_size": 4, "seq_len": 16, "text": __file__}
+TINY = {"size": "small", "width": 16, "layers": 1, "batch_size": 4, "seq_len": 16}
+TINY["text"] = (__file__,)
 
 
 def arguments(model="cdm", **options):
@@ -19,7 +20,8 @@ def arguments(model="cdm", **options):
     defaults = {**TINY, "steps": 2, "device": "cpu", "sample_bytes": 0}
     for name, value in {**defaults, **options}.items():
         if value is not None:
-            line += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            line += [f"--{name.replace('_', '-')}", *map(str, values)]
     return line
 
 

@@ -1,5 +1,7 @@
 """`from_checkpoint` on the authors' layouts and on the files of `slotfuse train`."""
 
+import json
+import os
 from argparse import Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,9 +10,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_model
 
-from slotfuse.models.cdm import CDMLanguageModelV2
-from slotfuse.models.checkpoint import CheckpointError
+from slotfuse.models.cdm import CDMConfigV2, CDMLanguageModelV2
+from slotfuse.models.checkpoint import CONFIRMED_BY_WEIGHTS, WITHOUT_EFFECT, CheckpointError
+from slotfuse.models.checkpoint_files import read_contents
 from slotfuse.models.n_transformer import DummyDecoderOnlyLM, NTransformersModel
 from slotfuse.training.recipes import RECIPES
 from slotfuse.training.run import Run
@@ -148,9 +152,12 @@ def test_every_kind_of_misfit_is_named(path):
         ({"embed.weight": 1}, "under 'model_state'; the file holds embed.weight"),
         ({"model_state": {}}, "under 'config'"),
         ({"model_state": {}, "config": {"lr": 1}}, "no field of CDMConfigV2"),
-        ({"model_state": {}, "config": {"n_heads": "8"}}, "config is not valid"),
+        (
+            {"model_state": {}, "config": {**asdict(CDMConfigV2()), "n_heads": "8"}},
+            "config is not valid",
+        ),
         ({"model_state": {}, "config": Namespace(K=8)}, "pickled argparse.Namespace"),
-        ({"model_state": {}, "config": {}, "format_version": 2}, "format 2"),
+        ({"model_state": {}, "config": {}, "format_version": 3}, "format 3"),
     ],
 )
 def test_other_contents_get_one_line(contents, message, path):
@@ -178,3 +185,138 @@ def test_a_flipped_bit_in_a_weight_is_noticed(path):
     contents[contents.index(model.embed.weight.detach().numpy().tobytes()) + 100] ^= 1
     path.write_bytes(contents)
     assert "damaged" in refusal(path)
+
+
+# The fields that the authors' training scripts save. CDM's leave out `dropout`.
+AUTHORS_FIELDS = {
+    "cdm": "vocab_size d_model n_layers n_heads n_kv_heads d_ff K max_len entropy_reg",
+    "conveyer": "vocab_size d_model n_heads n_layers d_ff max_seq_len dropout rope_theta belt_size "
+    "front_conveyer_slots plan_horizon_stride tau_min tau_max tau_gamma gate_bias_init "
+    "spawn_noise_std thought_noise_std use_thought_highway use_elastic_planning causal_belt_only "
+    "grad_checkpointing",
+}
+
+
+def own_fields(config):
+    return config.get("model", config)
+
+
+def saved_with(path, name, change):
+    """A tiny model, after saving it with `change` applied to the fields of its config."""
+    model = tiny(name)
+    config = RECIPES[name].config(model)
+    change(own_fields(config))
+    torch.save({"model_state": model.state_dict(), "config": config}, path)
+    return model
+
+
+@pytest.mark.parametrize("name", AUTHORS_FIELDS)
+def test_the_fields_that_the_authors_save_are_enough(name, path):
+    def as_the_authors_do(fields):
+        for field in fields.keys() - AUTHORS_FIELDS[name].split():
+            del fields[field]
+        fields.update(seq_len=256, n_params=1, architecture="CDM_V2", device="cuda", steps=9)
+
+    model = saved_with(path, name, as_the_authors_do)
+    assert_same_weights(type(model).from_checkpoint(path), model)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_absent_field_gives_another_model(name, path):
+    recipe, harmless = RECIPES[name], " ".join(WITHOUT_EFFECT.values()).split()
+    right = own_fields(recipe.config(tiny(name)))
+    for field in right.keys() - harmless:
+        model = saved_with(path, name, lambda fields, field=field: fields.pop(field))
+        try:
+            loaded = type(model).from_checkpoint(path)
+        except CheckpointError as error:
+            assert field in str(error)  # noqa: PT017
+        else:
+            assert own_fields(recipe.config(loaded)) == right
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_weights_do_confirm_the_fields_that_are_left_to_them(name, path):
+    model = tiny(name)
+    kind = type(getattr(model, "coupler", model).cfg).__name__
+    for field in CONFIRMED_BY_WEIGHTS[kind].split():
+        saved_with(
+            path, name, lambda fields, field=field: fields.update({field: fields[field] * 2})
+        )
+        assert "does not fit" in refusal(path, type(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "misnamed"),
+    [
+        ("conveyer", "n_heads", "num_heads"),
+        ("conveyer", "rope_theta", "rope-theta"),
+        ("cdm", "n_heads", "num_heads"),
+        ("cdm", "dropout", "dropout_p"),
+        ("n-transformer", "nti_tau", "ntitau"),
+    ],
+)
+def test_a_misnamed_field_is_refused(name, field, misnamed, path):
+    model = saved_with(path, name, lambda fields: fields.update({misnamed: fields.pop(field)}))
+    assert f"{field} (it has {misnamed})" in refusal(path, type(model))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("config_in", ["metadata", "config.json"])
+def test_a_safetensors_file_opens_with_its_ties(name, config_in, path):
+    model = tiny(name)
+    config = json.dumps(RECIPES[name].config(model))
+    path.with_name("config.json").write_text(config if config_in == "config.json" else "{}")
+    save_model(model, str(path), {"config": config} if config_in == "metadata" else None)
+    loaded = type(model).from_checkpoint(path)
+    assert_same_weights(loaded, model)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+
+
+def test_an_unusable_safetensors_file_gets_one_line(path):
+    save_model(tiny("cdm"), str(path))
+    assert "without a config" in refusal(path)
+    path.with_name("config.json").write_text("K: 8")
+    assert "not valid JSON" in refusal(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    assert "damaged safetensors" in refusal(path)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.filterwarnings("error")
+def test_every_pickle_protocol_opens_and_runs_no_code(protocol, zipped, path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(path.with_name("ran")),)
+
+    model = tiny("cdm")
+    contents = {"model_state": model.state_dict(), "config": asdict(model.cfg)}
+    contents["notes"] = ["é" * 70000, b"\xff", {1, 2}, 2**70, "torch", [str(n) for n in range(300)]]
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(contents, path, **options)
+    assert_same_weights(CDMLanguageModelV2.from_checkpoint(path), model)
+    torch.save({**contents, "extra": MakesAFolder()}, path, **options)
+    assert "mkdir, which is not safe to load" in refusal(path)
+    assert not path.with_name("ran").exists()
+
+
+plain_values = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["a", "torch", "\n"]) | st.text(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(value=plain_values)
+def test_protocol_4_gives_back_what_was_saved(path, value):
+    torch.save([value, torch.float16, value], path, pickle_protocol=4)
+    assert read_contents(path) == [value, torch.float16, value]
+
+
+def test_a_file_saved_without_checksums_opens(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"a": torch.ones(2)}, path, pickle_protocol=4)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_contents(path)["a"].tolist() == [1, 1]

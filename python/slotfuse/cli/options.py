@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from slotfuse import __version__
 from slotfuse.training.recipes import RECIPES
+from slotfuse.training.text import RAW_BYTES
 
 _SAVE_EVERY = 200
 
@@ -37,8 +38,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.command == "train":
         if options.ticks is not None and options.model != "conveyer":
             train.error("--ticks applies to conveyer only")
-        if options.save_every is not None and options.save is None:
-            train.error("--save-every needs --save")
+        if options.save_every is not None and not (options.save or options.resume):
+            train.error("--save-every needs --save or --resume")
+        options.text = options.text and tuple(options.text)
         options.save_every = options.save_every or _SAVE_EVERY
     return options
 
@@ -50,7 +52,10 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group(
         "settings", "Those left out come from the checkpoint being resumed, or else from --size."
     ).add_argument
-    add("--text", type=_path, metavar="FILE", help="any file (default: Python's own help topics)")
+    summary = "one or more files (default: Python's own help topics)"
+    add("--text", type=_path, nargs="+", action="extend", metavar="FILE", help=summary)
+    summary = f"that of the files, or {RAW_BYTES} to take them as they are (default: utf-8)"
+    add("--encoding", type=_encoding, metavar="NAME", help=summary)
     add("--size", choices=["small", "full"], help="default: small on a CPU, full on a GPU")
     add("--width", type=_integer(least=16, multiple_of=16), metavar="N", help="the model's width")
     add("--layers", type=count, metavar="N", help="the model's depth")
@@ -64,7 +69,7 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("checkpoints").add_argument
     add("--save", type=_path, metavar="FILE", help="write a checkpoint at the end or on Ctrl-C")
     add("--save-every", type=count, metavar="N", help=f"and every N steps (default: {_SAVE_EVERY})")
-    add("--resume", type=_path, metavar="FILE", help="continue the run that --save wrote")
+    add("--resume", type=_path, metavar="FILE", help="continue that run, by default saving to it")
 
     add = train.add_argument_group("speed").add_argument
     add("--compile", action="store_true", help="compile the step, and on one GPU capture it")
@@ -98,6 +103,17 @@ def _rate(text: str) -> float:
 def _device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        if text != RAW_BYTES:
+            "a".encode(text)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(
+            f"expected a text encoding such as utf-16 or cp1252, or {RAW_BYTES}, got {text!r}"
+        ) from None
     return text
 
 

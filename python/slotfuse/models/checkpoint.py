@@ -1,19 +1,35 @@
-"""Checkpoint files: the reading behind every model's `from_checkpoint`."""
+"""From a checkpoint's contents to a model: the work behind every model's `from_checkpoint`."""
 
 import dataclasses
 import os
-import pickle
 import re
-import zipfile
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1
-"""Of the files that `slotfuse train` writes. Every later release must still read this one."""
+from slotfuse.models.checkpoint_files import read_contents
+from slotfuse.out_of_memory import is_out_of_memory
+
+FORMAT_VERSION = 2
+"""Of the files that `slotfuse train` writes. Every later release must still read each format."""
+
+# A checkpoint must state every field of its config, except for those in these two tables.
+CONFIRMED_BY_WEIGHTS = {
+    "CDMConfigV2": "vocab_size n_layers d_model n_heads n_kv_heads d_ff K max_len",
+    "ConveyerConfig": "vocab_size n_layers d_model d_ff belt_size",
+    "NTCfg": "vocab_size d r_gamma k",
+}
+"""If the default of one of these is wrong, the weights do not fit."""
+WITHOUT_EFFECT = {
+    "CDMConfigV2": "dropout",  # its authors always trained with the default, and do not save it
+    "ConveyerConfig": "gate_bias_init grad_checkpointing",
+    "NTCfg": "nti_period",
+}
+"""These change nothing that a loaded model computes in eval mode."""
 
 Built = TypeVar("Built")
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,19 +43,25 @@ class CheckpointError(ValueError):
 
 
 class Checkpoint:
-    """A ``torch.save`` dict with ``model_state`` and ``config``, read onto the CPU.
+    """The ``model_state`` and ``config`` of a file, and whatever else it holds, on the CPU.
 
     No code in the file is run. `architecture` is the model that the caller is going to build.
     """
 
     def __init__(self, path: str | os.PathLike[str], architecture: str) -> None:
         self.path = Path(path)
-        self.contents = self._read()
+        self._defaults_taken: list[str] = []
+        try:
+            self.contents = read_contents(self.path)
+        except (OSError, ValueError) as error:
+            raise self.error(getattr(error, "strerror", None) or str(error)) from error
+        if not isinstance(self.contents, Mapping):
+            raise self.error(f"expected a dict, got {type(self.contents).__name__}")
         for key in ("model_state", "config"):
             if not isinstance(self.contents.get(key), Mapping):
                 found = _listed([str(name) for name in self.contents]) or "nothing"
                 raise self.error(f"expected a dict under {key!r}; the file holds {found}")
-        version = self.contents.get("format_version", FORMAT_VERSION)
+        self.version = version = self.contents.get("format_version", FORMAT_VERSION)
         if not isinstance(version, int) or version > FORMAT_VERSION:
             raise self.error(
                 f"has format {version!r}, and this slotfuse reads up to {FORMAT_VERSION}: upgrade"
@@ -58,13 +80,28 @@ class Checkpoint:
     def config(self, config_class: type[Built], section: str = "model") -> Built:
         """The dataclass filled from ``config[section]``, or from a flat ``config``.
 
-        Other keys, such as the authors' training settings, are passed over.
+        Other keys, such as the authors' training settings, are passed over. A field takes its
+        default only where that cannot give another model unnoticed.
         """
         saved = self.contents["config"][section] if self.has(section) else self.contents["config"]
         names = [field.name for field in dataclasses.fields(config_class)]  # type: ignore[arg-type]
         fields = {name: saved[name] for name in names if name in saved}
         if not fields:
             raise self.error(f"its config has no field of {config_class.__name__}")
+        kind, others = config_class.__name__, [str(key) for key in saved if key not in names]
+        optional = f"{CONFIRMED_BY_WEIGHTS.get(kind, '')} {WITHOUT_EFFECT.get(kind, '')}".split()
+        absent, lacking = [name for name in names if name not in saved], []
+        for name in absent:
+            if misnamed := get_close_matches(name, others, n=1, cutoff=0.7):
+                lacking.append(f"{name} (it has {misnamed[0]})")
+            elif name not in optional:
+                lacking.append(name)
+        if lacking:
+            raise self.error(
+                f"its config lacks these fields of {kind}, and a default could give another "
+                f"model: {_listed(lacking)}; add them to the file's config"
+            )
+        self._defaults_taken += absent
         return self.build(lambda: config_class(**fields))
 
     def build(self, constructor: Callable[[], Built]) -> Built:
@@ -74,6 +111,8 @@ class Checkpoint:
         except CheckpointError:
             raise
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             reason = str(error).partition("\n")[0]
             raise self.error(f"its config is not valid: {reason}") from error
 
@@ -91,41 +130,16 @@ class Checkpoint:
             own_name.get(_WRAPPERS.sub("", str(name)), str(name)): value
             for name, value in self.contents["model_state"].items()
         }
-        misfits = _misfits(weights, expected)
-        if misfits:
+        # A safetensors file keeps a tied weight under just one of its names.
+        stored = {id(expected[name]): weights[name] for name in weights if name in expected}
+        for name, wanted in expected.items():
+            if isinstance(wanted, Tensor) and id(wanted) in stored:
+                weights.setdefault(name, stored[id(wanted)])
+        if misfits := _misfits(weights, expected):
+            if self._defaults_taken:
+                misfits += f"; its config lacks {_listed(self._defaults_taken)}"
             raise self.error(f"does not fit {type(model).__name__}: {misfits}")
         model.load_state_dict(weights)
-
-    def _read(self) -> Mapping[str, Any]:
-        try:
-            file = self.path.open("rb")
-        except OSError as error:
-            raise self.error(str(error.strerror)) from error
-        with file:
-            try:
-                _verify_checksums(file)
-                contents = torch.load(file, map_location="cpu", weights_only=True)
-            except Exception as error:  # damaged bytes raise all kinds
-                foreign = re.search(r"GLOBAL (\S+)", str(error))
-                if isinstance(error, pickle.UnpicklingError) and foreign:
-                    raise self.error(
-                        f"holds a pickled {foreign[1]}, which is not safe to load; "
-                        "save tensors, numbers, strings, lists and dicts only"
-                    ) from error
-                raise self.error("is damaged, or was not written by torch.save") from error
-        if not isinstance(contents, Mapping):
-            raise self.error(f"expected a dict, got {type(contents).__name__}")
-        return contents
-
-
-def _verify_checksums(file: BinaryIO) -> None:
-    """``torch.save`` writes a CRC for each tensor, which ``torch.load`` does not look at."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            # They are all 0 in a file saved with checksums switched off.
-            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
-                raise zipfile.BadZipFile("a checksum differs")
-    file.seek(0)
 
 
 def _misfits(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slotfuse.training.progress import Progress
 from slotfuse.training.run import Run
-from slotfuse.training.saving import save_atomically
+from slotfuse.training.saving import SaveFile
 
 # Reading the loss makes the host wait for the device.
 _STEPS_BETWEEN_REPORTS = 10
@@ -22,15 +22,14 @@ class Diverged(ArithmeticError):
     """The loss or the weights have blown up. Nothing was saved from that state."""
 
 
-def train(run: Run, save: str | None, save_every: int) -> int:
+def train(run: Run, save: SaveFile | None, save_every: int) -> int:
     """Train up to the run's last step, saving every `save_every` steps and at the end.
 
-    Ctrl-C or SIGTERM ends the run early, after saving. Returns that signal's number, or 0.
+    Ctrl-C, SIGTERM or SIGHUP ends the run early, after saving. Returns the signal's number, or 0.
     """
     settings, world = run.settings, run.world
     tokens_per_step = settings.batch_size * settings.seq_len
-    silent = world.rank != 0 or run.step == settings.steps
-    progress = Progress(run.step, settings.steps, tokens_per_step, silent=silent)
+    progress = Progress(run.step, settings.steps, tokens_per_step, world)
     losses: list[Tensor] = []
     stopped_by = 0
     with _deferred_signals() as signals, closing(progress):
@@ -64,21 +63,20 @@ def _check_loss(run: Run, name: str, loss: float) -> float:
     return loss
 
 
-def _save(run: Run, path: str) -> None:
+def _save(run: Run, file: SaveFile) -> None:
     # The training loss was taken before the last update, so it does not vouch for these weights.
     checked_held_out_loss(run)
     contents = run.checkpoint()
     for name, weight in contents["model_state"].items():
         if not weight.isfinite().all():
             raise Diverged(f"training diverged by step {run.step}: {name} is not finite")
-    if run.world.rank == 0 and (kept := save_atomically(contents, path, supersedes=run.saved_in)):
-        run.world.say(f"{path} did not come from this run, so it was first copied to {kept}")
-    run.saved_in = path
+    if run.world.rank == 0 and (kept := file.write(contents)):
+        run.world.say(f"what {file.path} held before is kept as {kept}")
 
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that neither lands in the middle of an update.
+    """Collect the signals that ask a run to stop, so that none lands in the middle of an update.
 
     A second Ctrl-C interrupts as usual.
     """
@@ -89,8 +87,12 @@ def _deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and `nohup` ignores it so that the run goes on.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers.clear()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

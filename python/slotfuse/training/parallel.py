@@ -1,22 +1,19 @@
-"""DDP, FSDP2, and the way between sharded tensors and the whole ones in a checkpoint."""
+"""DDP, FSDP2, and the way between their state and the whole tensors of a checkpoint."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from slotfuse.training.world import World
 
+OptimizerState = dict[str, dict[str, Tensor]]
+"""AdamW's ``step``, ``exp_avg`` and ``exp_avg_sq``, by the name of the parameter."""
 
-def freeze_unreached(model: nn.Module, loss: Tensor) -> None:
-    """Freeze the parameters that `loss` does not depend on.
-
-    One process leaves them alone. DDP would give them gradients of zero, and AdamW then decay them.
-    """
-    loss.backward()
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.grad is not None)
-    model.zero_grad()
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def replicate(model: nn.Module, world: World) -> nn.Module:
@@ -38,19 +35,42 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
         fully_shard(unit, mesh=mesh, ignored_params=scalars)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of `tensor`, on the CPU. If it is sharded, every rank must call this."""
-    gathered = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return gathered.detach().cpu()
+def whole_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The unsharded state dict, on the CPU of every rank. Every rank must call this."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    weights: Any = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    return {name: weight.cpu() for name, weight in weights.items()}
 
 
-def placed_like(parameter: Tensor, value: Tensor) -> Tensor:
-    """`value` on the device of `parameter`, and sharded as that is."""
-    if value.shape != parameter.shape:
-        raise ValueError(f"expected shape {list(parameter.shape)}, got {list(value.shape)}")
-    value = value.to(parameter.device, parameter.dtype)
-    if not hasattr(parameter, "full_tensor"):
-        return value
-    from torch.distributed.tensor import distribute_tensor
+def whole_optimizer_state(model: nn.Module, optimizer: Optimizer) -> OptimizerState:
+    """Unsharded, on the CPU of rank 0, and empty on the others. Every rank must call this."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    whole: Any = get_optimizer_state_dict(model, optimizer, options=options)
+    return {name: state for name, state in whole.get("state", {}).items() if state["step"] > 0}
+
+
+def load_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Mapping[str, Tensor]]
+) -> None:
+    """Give each rank its part of `saved`. A parameter that has never been updated starts afresh."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    if unknown := saved.keys() - names.values():
+        raise ValueError(f"the model has no parameter {min(unknown)}")
+    states = {}
+    for parameter, name in names.items():
+        # PyTorch checks no shape here, and the fused update would run past a short moment.
+        shapes = {"step": torch.Size(), **dict.fromkeys(_MOMENTS, parameter.shape)}
+        state = saved[name] if name in saved else {key: torch.zeros(shapes[key]) for key in shapes}
+        if (found := {key: value.shape for key, value in state.items()}) != shapes:
+            raise ValueError(f"{name}: expected {shapes}, got {found}")
+        states[name] = state
+    groups = [{"params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
+    whole: Any = {"state": states, "param_groups": groups}
+    set_optimizer_state_dict(
+        model, optimizer, whole, options=StateDictOptions(full_state_dict=True)
+    )

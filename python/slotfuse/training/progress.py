@@ -5,9 +5,12 @@ import time
 
 from tqdm import tqdm
 
+from slotfuse.training.world import World
+
 
 class Progress:
-    def __init__(self, step: int, steps: int, tokens_per_step: int, *, silent: bool) -> None:
+    def __init__(self, step: int, steps: int, tokens_per_step: int, world: World) -> None:
+        self._world, silent = world, world.rank != 0 or step == steps
         self._steps, self._tokens_per_step = steps, tokens_per_step
         self._step, self._time = step, time.perf_counter()
         self._prints_lines = not silent and not sys.stderr.isatty()
@@ -33,7 +36,7 @@ class Progress:
         self._bar.set_postfix_str(status)
         if self._prints_lines and (step >= self._next_line or step == self._steps):
             self._next_line += self._line_interval
-            print(f"step {step}/{self._steps}, {status}", flush=True)
+            self._world.say(f"step {step}/{self._steps}, {status}")
 
     def close(self) -> None:
         self._bar.close()

@@ -15,7 +15,7 @@ from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, Rollou
 from slotfuse.models.decoding import Sampler
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
-from slotfuse.training.settings import Settings
+from slotfuse.training.settings import RunSettings
 from slotfuse.training.text import VOCAB_SIZE
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,12 +27,12 @@ class Recipe(ABC, Generic[Model]):
     """`small` takes about a minute on two CPU cores, and `full` has the authors' sizes."""
 
     name: str
-    small: Settings
-    full: Settings
+    small: RunSettings
+    full: RunSettings
     uses_graph_ops = False
 
     @abstractmethod
-    def build(self, settings: Settings) -> Model: ...
+    def build(self, settings: RunSettings) -> Model: ...
 
     @abstractmethod
     def load(self, path: Path) -> Model: ...
@@ -49,7 +49,7 @@ class Recipe(ABC, Generic[Model]):
     def sample(self, model: Model, prompt: Tensor, count: int) -> Tensor:
         """`prompt`, ``[1, T]``, followed by `count` more bytes."""
 
-    def loss_options(self, settings: Settings) -> dict[str, Any]:
+    def loss_options(self, settings: RunSettings) -> dict[str, Any]:
         """Keywords of ``model(tokens, targets=...)``."""
         return {}
 
@@ -60,10 +60,10 @@ class Recipe(ABC, Generic[Model]):
 
 class _CDM(Recipe[CDMLanguageModelV2]):
     name = "cdm"
-    small = Settings("small", width=96, layers=2, steps=800, batch_size=16, seq_len=64, lr=5e-3)
-    full = Settings("full", width=384, layers=8, steps=600, batch_size=32, seq_len=256, lr=1e-3)
+    small = RunSettings("small", width=96, layers=2, steps=800, batch_size=16, seq_len=64, lr=5e-3)
+    full = RunSettings("full", width=384, layers=8, steps=600, batch_size=32, seq_len=256, lr=1e-3)
 
-    def build(self, settings: Settings) -> CDMLanguageModelV2:
+    def build(self, settings: RunSettings) -> CDMLanguageModelV2:
         config = CDMConfigV2(**_trunk(settings), max_len=settings.seq_len)
         if settings.size == "small":
             config = replace(config, n_kv_heads=2, K=8, dropout=0.0)
@@ -87,10 +87,14 @@ class _CDM(Recipe[CDMLanguageModelV2]):
 
 class _Conveyer(Recipe[ConveyerDiffusionLM]):
     name = "conveyer"
-    small = Settings("small", 64, 2, steps=1200, batch_size=48, seq_len=24, lr=4e-3, ticks=2)
-    full = Settings("full", 512, 8, steps=1000, batch_size=16, seq_len=160, lr=1e-3, ticks=16)
+    small = RunSettings(
+        "small", width=64, layers=2, steps=1200, batch_size=48, seq_len=24, lr=4e-3, ticks=2
+    )
+    full = RunSettings(
+        "full", width=512, layers=8, steps=1000, batch_size=16, seq_len=160, lr=1e-3, ticks=16
+    )
 
-    def build(self, settings: Settings) -> ConveyerDiffusionLM:
+    def build(self, settings: RunSettings) -> ConveyerDiffusionLM:
         config = ConveyerConfig(**_trunk(settings), max_seq_len=settings.seq_len)
         if settings.size == "small":
             config = replace(config, belt_size=4, front_conveyer_slots=3)
@@ -114,7 +118,7 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
             tokens = torch.cat([tokens, more[:, -new:]], 1)
         return tokens
 
-    def loss_options(self, settings: Settings) -> dict[str, Any]:
+    def loss_options(self, settings: RunSettings) -> dict[str, Any]:
         # Tokens inside a prompt carry no loss, so a short window needs short prompts.
         longest = min(RolloutSettings.longest_prompt, settings.seq_len * 2 // 5)
         shortest = min(RolloutSettings.shortest_prompt, longest)
@@ -123,11 +127,11 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
 
 class _NTransformer(Recipe[NTransformersModel]):
     name = "n-transformer"
-    small = Settings("small", width=96, layers=2, steps=600, batch_size=32, seq_len=32, lr=5e-3)
-    full = Settings("full", width=512, layers=4, steps=600, batch_size=32, seq_len=128, lr=1e-3)
+    small = RunSettings("small", width=96, layers=2, steps=600, batch_size=32, seq_len=32, lr=5e-3)
+    full = RunSettings("full", width=512, layers=4, steps=600, batch_size=32, seq_len=128, lr=1e-3)
     uses_graph_ops = True
 
-    def build(self, settings: Settings) -> NTransformersModel:
+    def build(self, settings: RunSettings) -> NTransformersModel:
         lm_config = SmallTransformerConfig(**_trunk(settings), max_len=settings.seq_len)
         config = NTCfg(d=settings.width, vocab_size=VOCAB_SIZE)
         if settings.size == "small":
@@ -170,7 +174,7 @@ RECIPES: dict[str, Recipe[Any]] = {
 }
 
 
-def _trunk(settings: Settings) -> dict[str, Any]:
+def _trunk(settings: RunSettings) -> dict[str, Any]:
     """The fields that the three transformers' configs have in common."""
     return {
         "vocab_size": VOCAB_SIZE,

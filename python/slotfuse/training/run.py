@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from slotfuse.models.checkpoint import FORMAT_VERSION, Checkpoint
 from slotfuse.models.decoding import seeded
+from slotfuse.models.idle import freeze_idle_parameters
 from slotfuse.nn.loss import cross_entropy
-from slotfuse.training.parallel import freeze_unreached, replicate, shard, whole
+from slotfuse.training import parallel
 from slotfuse.training.recipes import Recipe
-from slotfuse.training.settings import MODEL_SHAPE, Settings
+from slotfuse.training.settings import MODEL_SHAPE, RunSettings
 from slotfuse.training.step import TrainingStep, learning_rate, mixed_precision, training_loss
-from slotfuse.training.text import Text
+from slotfuse.training.text import RAW_BYTES, Text
 from slotfuse.training.world import World
 
 _PROMPT_BYTES = 24
@@ -47,9 +48,10 @@ class Run:
         saved = None if resume is None else Checkpoint(resume, recipe.name)
         self.recipe, self.world, self.step = recipe, world, 0
         self.settings = _settings(recipe, chosen, world, saved)
-        self.text = Text(self.settings.text, self.settings.seq_len)
+        self.text = Text(self.settings.text, self.settings.encoding, self.settings.seq_len)
         self.text_changed = False
-        self.saved_in = resume  # the file that holds an earlier state of this run
+        # The saved state of parameters that this run freezes, which a later one may train again.
+        self._frozen_state: parallel.OptimizerState = {}
         with seeded(self.settings.seed, torch.device("cpu")):
             model = recipe.build(self.settings) if saved is None else recipe.load(saved.path)
         # Scoring and sampling call methods other than forward, which a sharded model cannot serve.
@@ -58,16 +60,11 @@ class Run:
         loss_options = recipe.loss_options(self.settings)
         if world.distributed:
             window = self.text.batch(seed=0, step=0, batch_size=1).to(world.device)
-            freeze_unreached(model, training_loss(model, window, loss_options))
+            freeze_idle_parameters(model, training_loss(model, window, loss_options))
         if sharded:
-            shard(model, recipe.shardable_blocks(model), world)
-        self.training_step = TrainingStep(
-            model if sharded else replicate(model, world),
-            dict(model.named_parameters()),
-            loss_options,
-            world,
-            compiled=compiled,
-        )
+            parallel.shard(model, recipe.shardable_blocks(model), world)
+        trained = model if sharded else parallel.replicate(model, world)
+        self.training_step = TrainingStep(trained, loss_options, world, compiled=compiled)
         if saved is not None:
             self._restore(saved)
 
@@ -103,33 +100,35 @@ class Run:
             return bytes(self.recipe.sample(model, start[None].to(device), count)[0].tolist())
 
     def checkpoint(self) -> dict[str, Any]:
-        """What `resume` and the model's `from_checkpoint` read. Every rank must call this."""
-        text = self.settings.text and str(Path(self.settings.text).absolute())
+        """What `resume` and the model's `from_checkpoint` read. Every rank must call this, and
+        rank 0 gets all of it."""
+        text = tuple(str(Path(path).absolute()) for path in self.settings.text)
         training = asdict(replace(self.settings, text=text))
+        optimizer_state = parallel.whole_optimizer_state(self.model, self.training_step.optimizer)
         return {
             "format_version": FORMAT_VERSION,
             "architecture": self.recipe.name,
             "config": {**self.recipe.config(self.model), "training": training},
-            "model_state": self._weights(),
-            "optimizer_state": self.training_step.optimizer_state(),
+            "model_state": parallel.whole_weights(self.model),
+            "optimizer_state": {**self._frozen_state, **optimizer_state},
             "step": self.step,
             "text_sha256": self.text.sha256,
         }
 
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: whole(tensor) for name, tensor in self.model.state_dict().items()}
-
     def _for_inference(self) -> nn.Module:
         if self._unsharded is self.model:
             return self.model.eval()
-        self._unsharded.load_state_dict(self._weights())
+        self._unsharded.load_state_dict(parallel.whole_weights(self.model))
         return deepcopy(self._unsharded).to(self.world.device).eval()
 
     def _restore(self, saved: Checkpoint) -> None:
         try:
             self.step = int(saved.contents["step"])
             self.text_changed = saved.contents["text_sha256"] != self.text.sha256
-            self.training_step.load_optimizer_state(saved.contents["optimizer_state"])
+            state = saved.contents["optimizer_state"]
+            parallel.load_optimizer_state(self.model, self.training_step.optimizer, state)
+            frozen = [name for name in state if not self.model.get_parameter(name).requires_grad]
+            self._frozen_state = {name: state[name] for name in frozen}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise saved.error(f"its training state is damaged: {error!r}") from error
         if self.settings.steps < self.step:
@@ -141,7 +140,7 @@ class Run:
 
 def _settings(
     recipe: Recipe[Any], chosen: Mapping[str, Any], world: World, saved: Checkpoint | None
-) -> Settings:
+) -> RunSettings:
     if saved is None:
         size = chosen.get("size", "full" if world.device.type == "cuda" else "small")
         base = recipe.full if size == "full" else recipe.small
@@ -150,7 +149,9 @@ def _settings(
     elif not saved.has("training"):
         raise saved.error("holds no training state: only a file written by --save can be resumed")
     else:
-        base = saved.config(Settings, "training")
+        if saved.version == 1:
+            _upgrade_format_1(saved.contents["config"]["training"])
+        base = saved.config(RunSettings, "training")
         for name in MODEL_SHAPE:
             if chosen.get(name, getattr(base, name)) != getattr(base, name):
                 option = f"--{name.replace('_', '-')} {getattr(base, name)}"
@@ -162,6 +163,12 @@ def _settings(
             f"got {settings.batch_size}"
         )
     return settings
+
+
+def _upgrade_format_1(training: dict[str, Any]) -> None:
+    """Format 1 named one text file or None, and trained on the file's bytes as they were."""
+    path = training.get("text")
+    training.update(text=(path,) if path else (), encoding=RAW_BYTES if path else "utf-8")
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """Each field is the option of that name. `batch_size` counts the rows of all ranks."""
 
     size: str
@@ -16,7 +16,8 @@ class Settings:
     lr: float
     ticks: int = 1
     seed: int = 0
-    text: str | None = None
+    text: tuple[str, ...] = ()
+    encoding: str = "utf-8"
 
 
 MODEL_SHAPE = ("size", "width", "layers", "seq_len")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +11,11 @@ from torch import Tensor, nn
 
 from slotfuse.backend import gpu_obstacle
 from slotfuse.cuda_graph import CapturedStep
-from slotfuse.training.parallel import placed_like, whole
 from slotfuse.training.world import World
 
 _WARMUP_STEPS = 50
 _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
-
-OptimizerState = Mapping[str, Mapping[str, Tensor]]
-"""AdamW's ``step``, ``exp_avg`` and ``exp_avg_sq``, by the name of the parameter."""
 
 
 def learning_rate(peak: float, step: int) -> float:
@@ -44,26 +41,16 @@ def training_loss(
 
 
 class TrainingStep:
-    """Trains `model` in place with clipped AdamW. Nothing in a step waits for the device.
-
-    `parameters` are those of `model`, by their names in a checkpoint.
-    """
+    """Trains `model` in place with clipped AdamW. Nothing in a step waits for the device."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        parameters: Mapping[str, Tensor],
-        loss_options: Mapping[str, Any],
-        world: World,
-        *,
-        compiled: bool,
+        self, model: nn.Module, loss_options: Mapping[str, Any], world: World, *, compiled: bool
     ) -> None:
-        self._device, self._loss_options = world.device, loss_options
         self.captured = compiled and not world.distributed and world.device.type == "cuda"
-        self._forward: Callable[..., Tensor] = model
+        forward: Callable[..., Tensor] = model
         if compiled:
-            self._forward = torch.compile(
-                self._forward,
+            forward = torch.compile(
+                forward,
                 # DDP's and FSDP2's hooks run between graphs.
                 fullgraph=not world.distributed,
                 dynamic=False,
@@ -71,50 +58,44 @@ class TrainingStep:
                 options={"fallback_random": True},
             )
 
-        self._parameters = parameters
-        # In a tensor, so that a captured step sees it change.
-        self._lr = torch.zeros((), device=world.device)
-        matrices = [p for p in self._parameters.values() if p.dim() >= 2]
-        others = [p for p in self._parameters.values() if p.dim() < 2]
+        parameters = list(model.parameters())
+        matrices = [p for p in parameters if p.dim() >= 2]
+        others = [p for p in parameters if p.dim() < 2]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
-        self._optimizer = torch.optim.AdamW(
+        self.optimizer = torch.optim.AdamW(
             groups,
-            lr=self._lr,
+            lr=torch.zeros((), device=world.device),  # a tensor, so that a replay sees it change
             betas=(0.9, 0.95),
             weight_decay=_WEIGHT_DECAY,
             fused=True,
             capturable=self.captured,
         )
-        self._take: Callable[[Tensor], Tensor] = self._update
+        # Not a method: a reference back to this object would leave the graph to the collector.
+        self.update: Callable[[Tensor], Tensor] = partial(
+            _update, forward, loss_options, parameters, self.optimizer
+        )
         if self.captured:
             # AdamW would object to the steps that warm up before the capture.
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-            self._take = CapturedStep(self._update, world.device)
+            self.update = CapturedStep(self.update, world.device)
 
     def __call__(self, windows: Tensor, lr: float) -> Tensor:
         """Update the weights from `windows`, and return the loss before the update."""
-        self._lr.fill_(lr)
-        return self._take(windows).clone()
+        for group in self.optimizer.param_groups:
+            group["lr"].fill_(lr)
+        return self.update(windows).clone()
 
-    def _update(self, windows: Tensor) -> Tensor:
-        loss = training_loss(self._forward, windows, self._loss_options)
-        loss.backward()
-        nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return loss.detach()
 
-    def optimizer_state(self) -> OptimizerState:
-        """Unsharded, on the CPU. Every rank must call this."""
-        state = self._optimizer.state
-        return {
-            name: {key: whole(value) for key, value in state[parameter].items()}
-            for name, parameter in self._parameters.items()
-            if parameter in state
-        }
-
-    def load_optimizer_state(self, saved: OptimizerState) -> None:
-        for name, state in saved.items():
-            parameter = self._parameters[name]
-            moments = {key: placed_like(parameter, state[key]) for key in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[parameter] = {"step": state["step"].to(self._device), **moments}
+def _update(
+    model: Callable[..., Tensor],
+    loss_options: Mapping[str, Any],
+    parameters: list[nn.Parameter],
+    optimizer: torch.optim.Optimizer,
+    windows: Tensor,
+) -> Tensor:
+    loss = training_loss(model, windows, loss_options)
+    loss.backward()
+    nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()

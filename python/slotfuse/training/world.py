@@ -1,9 +1,11 @@
 """The processes of a run: one, or those that `torchrun` started."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -41,8 +43,15 @@ class World:
         return int(numbers)
 
     def say(self, line: str) -> None:
-        if self.rank == 0:
+        """Print on rank 0. A run must go on, and save, when its pipe or terminal has gone."""
+        if self.rank != 0:
+            return
+        try:
             print(line, flush=True)
+        except OSError:
+            # Python would try the unwritten line again at exit, and fail the command.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def pick_device(name: str | None) -> torch.device:
