@@ -103,7 +103,9 @@ def _in_protocol_2(file: IO[bytes]) -> bytes:
     ``weights_only=True`` understands protocol 2 alone. It still decides what may be loaded.
     """
     start = file.tell()
-    instructions = [(op.name, value, file.tell()) for op, value, _ in pickletools.genops(file)]
+    instructions: list[tuple[str, Any, int]] = [
+        (op.name, value, file.tell()) for op, value, _ in pickletools.genops(file)
+    ]
     file.seek(start)
     spelt: list[bytes] = []
     # Protocol 4 names a class by two strings, each of which may be fetched from the memo.
