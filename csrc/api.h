@@ -53,15 +53,15 @@ void evolve_field(Stream, Tensor drives, double retention, double alpha, int k, 
 void evolve_field_backward(Stream, Tensor bits, Tensor degrees, Tensor d_fields, double retention,
                            double alpha, Tensor d_drives);
 
-// x [B,J,F] and mean [B] share a dtype. norms and row_sums [B,J] are wide, and so is terms [B],
-// the divisor of the mean.
+// x [B,J,F] and mean [B] share a dtype. inverses (of the norms) and row_sums [B,J] are wide, and
+// so is terms [B], the divisor of the mean.
 void total_variation(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor row_sums, Tensor terms,
                      Tensor mean);
 void total_variation_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor terms,
                               Tensor d_mean, Tensor d_x);
-void synchrony(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor norms, Tensor row_sums,
+void synchrony(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor inverses, Tensor row_sums,
                Tensor terms, Tensor mean);
-void synchrony_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor norms,
+void synchrony_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor inverses,
                         Tensor row_sums, Tensor terms, Tensor d_mean, Tensor d_x);
 
 // workspace is uint8 [B, connectivity_workspace(J)]; lambda2 is float32 [B]; J <= 65,536.

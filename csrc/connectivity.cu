@@ -16,6 +16,7 @@ constexpr int kStepsPerCheck = 8;
 constexpr float kTolerance = 8e-6f;   // the bracket's width at which Lanczos stops
 constexpr float kResolution = 5e-7f;  // two float32 steps at the top of the spectrum
 constexpr float kBreakdown = 1e-6f;   // a beta this small is rounding: the start vector is used up
+constexpr float kNearZero = 2e-5f;    // below this, a flood tells whether the graph is in pieces
 // An eigenvalue a gap g below the one found stays hidden with odds of about
 // kTolerance / (g sqrt(kEvidencePerNode)). 16-neighbour graphs of 256 nodes take 50 steps on
 // average at this value, and 45 at a tenth of it.
@@ -112,6 +113,33 @@ class Lanczos {
     return {alpha, beta_, inverse_beta_};
   }
 
+  __device__ bool has_isolated_node() const {
+    bool found = false;
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) found |= scratch_.degrees[i] == 0;
+    return __syncthreads_count(found) > 0;
+  }
+
+  // Floods the graph from node 0, with scaled = 1 where it has reached. That ends the recurrence.
+  __device__ bool is_connected() {
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) scratch_.vector[i] = i == 0;
+    bool spread, unreached;
+    do {
+      for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+        scratch_.scaled[i] = scratch_.vector[i];
+      }
+      __syncthreads();
+      spread = unreached = false;
+      for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+        if (scratch_.vector[i] != 0) continue;
+        const bool reached = differences(i, scratch_.degrees[i]) < 0;
+        scratch_.vector[i] = reached;
+        spread |= reached;
+        unreached |= !reached;
+      }
+    } while (__syncthreads_count(spread) > 0);
+    return __syncthreads_count(unreached) == 0;
+  }
+
  private:
   // Also gives each row its place in the lists. Which place it gets changes no sum.
   __device__ void count_degrees() {
@@ -176,10 +204,8 @@ class Lanczos {
     for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
       const int degree = scratch_.degrees[i];
       const float v = scratch_.residual[i] * inverse_beta_;
-      // The row of an isolated node is that of the identity.
-      const float product = degree == 0 ? v
-                                        : (differences(i, degree) + degree * shift_) *
-                                              degree_scale<float>(degree) * inverse_beta_;
+      const float product =
+          (differences(i, degree) + degree * shift_) * degree_scale<float>(degree) * inverse_beta_;
       const float residual = product - beta_ * scratch_.vector[i];
       scratch_.residual[i] = residual;
       scratch_.vector[i] = v;
@@ -225,6 +251,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       kAllShared ? shared_memory + sizeof(Tallies) : workspace + blockIdx.x * stride, graph.nodes);
   auto& tallies = *reinterpret_cast<Tallies*>(shared_memory);
   Lanczos lanczos(graph, scratch, tallies);
+  if (lanczos.has_isolated_node()) {
+    if (threadIdx.x == 0) lambda2[blockIdx.x] = 0;
+    return;
+  }
   const float evidence = kEvidencePerNode * graph.nodes;
 
   Bracket bracket;
@@ -244,7 +274,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     } while (bracket.width() > kTolerance && bracket.width() < before * 8 / blockDim.x);
   }
   while (bracket.width() > kResolution) bracket.close_on_ritz_value(scratch.steps, count);
-  if (threadIdx.x == 0) lambda2[blockIdx.x] = fmax(bracket.middle(), 0.0f);
+  const bool in_pieces = bracket.middle() < kNearZero && !lanczos.is_connected();
+  if (threadIdx.x == 0) lambda2[blockIdx.x] = in_pieces ? 0 : fmax(bracket.middle(), 0.0f);
 }
 
 }  // namespace

@@ -43,11 +43,11 @@ __global__ void normalise(Features<T> features, Units<Wide<T>> units, Graph grap
   if (sample >= units.batch) return;
   const int column = grid_thread() % units.padded;
   const int64_t row = sample * units.nodes + min(column, units.nodes - 1);
-  const Wide<T> norm = features.clamped_norm(row);
+  const Length<Wide<T>> norm = features.clamped_norm(row);
   Wide<T>* __restrict__ unit = units.data + sample * units.width * units.padded + column;
 #pragma unroll 8
   for (int feature = 0; feature < units.width; ++feature) {
-    unit[int64_t(feature) * units.padded] = features(row, feature) / norm;
+    unit[int64_t(feature) * units.padded] = norm.scale * features(row, feature) / norm.scaled;
   }
 }
 

@@ -1,5 +1,6 @@
 import math
 
+import networkx
 import pytest
 import torch
 from hypothesis import given
@@ -62,17 +63,39 @@ KNOWN = {
     "path": (path(256), 1 - math.cos(math.pi / 255)),
     "star": (star(100), 1),
     "one edge": (complete(2), 2),
-    "two nodes without an edge": (isolated(2), 1),
-    "no edges": (isolated(40), 1),
-    "a clique and a node": (apart(complete(9), isolated(1)), 1),
-    "a ring and nodes": (apart(isolated(3), ring(12)), 1 - math.cos(2 * math.pi / 12)),
+    "two nodes without an edge": (isolated(2), 0),
+    "no edges": (isolated(40), 0),
+    "a clique and a node": (apart(complete(9), isolated(1)), 0),
+    "a ring and nodes": (apart(isolated(3), ring(12)), 0),
+    "two long paths": (apart(path(150), path(140)), 0),
+    "two cliques too dense for lists": (apart(complete(100), complete(90)), 0),
 }
 
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_spectra(name, solve):
     edges, expected = KNOWN[name]
-    assert_accurate(solve(edges[None]), torch.tensor([expected], dtype=torch.float64))
+    actual = solve(edges[None])
+    assert_accurate(actual, torch.tensor([expected], dtype=torch.float64))
+    assert (actual == 0) == (expected == 0)
+
+
+@pytest.mark.parametrize("added", [0, 1, 2], ids=["nothing", "a node", "a pair"])
+def test_the_karate_club_as_in_networkx(added, solve):
+    club = networkx.disjoint_union(networkx.karate_club_graph(), networkx.path_graph(added))
+    edges = torch.from_numpy(networkx.to_numpy_array(club, weight=None)).bool()
+    expected = networkx.algebraic_connectivity(club, weight=None, normalized=True, seed=0)
+    assert solve(edges[None]).item() == pytest.approx(expected, rel=5e-5, abs=0)
+
+
+def test_a_barely_connected_graph_is_not_taken_for_a_disconnected_one(solve):
+    edges = apart(complete(50), path(60), complete(50))
+    edges[49, 50] = edges[109, 110] = True
+    expected = second_eigenvalue(edges[None])
+    assert expected < 2e-5
+    actual = solve(edges[None])
+    assert actual > 0
+    assert_accurate(actual, expected)
 
 
 @pytest.mark.parametrize(("B", "J", "F", "k"), [(3, 256, 16, 16), (2, 200, 3, 4), (1, 600, 8, 8)])

@@ -4,11 +4,11 @@ import importlib
 
 import pytest
 import torch
-from judging import assert_close
 
 import slotfuse
 from slotfuse import Graph, use_backend
 from slotfuse.reference import graph as reference
+from slotfuse.testing import assert_close
 from slotfuse.testing.graph import (
     KNN_GRAPH,
     LAPLACIAN_APPLY,

@@ -15,8 +15,8 @@ MAX_NODES = 65_536
 def algebraic_connectivity(graph: Graph) -> Tensor:
     """The second smallest eigenvalue of ``graph.laplacian()``, to within 1e-5.
 
-    It is 0 if two components have edges. An isolated node adds the eigenvalue 1, so the result is
-    then at most 1, and a graph without edges gives 1. Nothing waits for the device.
+    A disconnected graph gives exactly 0, also where the part that is cut off is a single node.
+    Nothing waits for the device.
 
     Args:
         graph: B graphs of at least 2 nodes.

@@ -87,17 +87,17 @@ def _variation_backward(
 
 
 def _synchrony_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    bits, degrees, x, norms, row_sums, terms = ctx.saved_tensors
-    return None, None, _synchrony_backward(bits, degrees, x, norms, row_sums, terms, d_mean)
+    bits, degrees, x, inverse_norms, row_sums, terms = ctx.saved_tensors
+    return None, None, _synchrony_backward(bits, degrees, x, inverse_norms, row_sums, terms, d_mean)
 
 
 @kernel_op("synchrony", save=_save, backward=_synchrony_gradients)
 def _synchrony(bits: Tensor, degrees: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mean, terms = x.new_empty(x.shape[:1]), _new_wide(x, 1)
-    norms, row_sums = _new_wide(x, 2), _new_wide(x, 2)
+    inverse_norms, row_sums = _new_wide(x, 2), _new_wide(x, 2)
     if holds_data(mean):
-        launch("synchrony", bits, degrees, x, norms, row_sums, terms, mean)
-    return mean, norms, row_sums, terms
+        launch("synchrony", bits, degrees, x, inverse_norms, row_sums, terms, mean)
+    return mean, inverse_norms, row_sums, terms
 
 
 @kernel_op("synchrony_backward")
@@ -105,12 +105,12 @@ def _synchrony_backward(
     bits: Tensor,
     degrees: Tensor,
     x: Tensor,
-    norms: Tensor,
+    inverse_norms: Tensor,
     row_sums: Tensor,
     terms: Tensor,
     d_mean: Tensor,
 ) -> Tensor:
     d_x = x.new_empty(x.shape)
     if holds_data(d_x):
-        launch("synchrony_backward", bits, degrees, x, norms, row_sums, terms, d_mean, d_x)
+        launch("synchrony_backward", bits, degrees, x, inverse_norms, row_sums, terms, d_mean, d_x)
     return d_x

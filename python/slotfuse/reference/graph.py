@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import without_autocast
+from slotfuse.torch_internals import constant_under_compile, in_forward_mode
 
 WORD_BITS = 32
 DEGREE_EPS = 1e-8
 NORM_EPS = 1e-8
+_SAFE_TO_SQUARE = 2.0**12
 
 # Elements in a tile's largest temporary: about a cache's worth, or enough to keep a GPU busy.
 _CPU_TILE = 2**19
@@ -58,12 +60,34 @@ def from_dense(adjacency: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def degree_scale(degrees: Tensor, dtype: torch.dtype) -> Tensor:
-    """The diagonal of ``D^-1/2``."""
-    return (degrees.to(dtype) + DEGREE_EPS).rsqrt()
+    """The diagonal of ``D^-1/2``. The gradient of `rsqrt` would cube it, and underflow."""
+    return (degrees.to(dtype) + DEGREE_EPS).sqrt().reciprocal()
 
 
-def unit_rows(x: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(x, dim=-1, eps=NORM_EPS)
+def unit_rows(x: Tensor, eps: float = NORM_EPS) -> Tensor:
+    """``x / max(|x|, eps)``. Large rows are scaled down first, or their squares would overflow."""
+    if x.shape[-1] == 0:
+        return x
+    peak = x.detach().abs().amax(-1, keepdim=True)
+    return torch.nn.functional.normalize(x / peak.where(peak > _SAFE_TO_SQUARE, 1), dim=-1, eps=eps)
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b`` at the full precision of their dtype, whatever autocast and the TF32 flags say.
+
+    The flags are shared by all threads, so they are not switched off but avoided, through float64.
+    """
+    with without_autocast(a):
+        if a.dtype == torch.float32 and _rounds_float32_products(a.device.type):
+            return (a.double() @ b.double()).float()
+        return a @ b
+
+
+@constant_under_compile
+def _rounds_float32_products(device_type: str) -> bool:
+    libraries: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    library = libraries.get(device_type)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def by_graphs(compute: Callable[[slice], Tensor], like: Tensor, cost: int) -> Tensor:
@@ -91,7 +115,12 @@ def _in_steps(compute: Callable[[slice], Tensor], like: Tensor, dim: int, cost: 
     return torch.cat([compute(slice(start, start + step)) for start in starts], dim)
 
 
-class NeighbourSum(torch.autograd.Function):
+def neighbour_sum(bits: Tensor, x: Tensor) -> Tensor:
+    """``A @ x``. Forward-mode differentiation keeps nothing, so it follows the plain operators."""
+    return _NeighbourSum.forward(bits, x) if in_forward_mode() else _NeighbourSum.apply(bits, x)
+
+
+class _NeighbourSum(torch.autograd.Function):
     """``A @ x``, keeping only the bits of A. A is symmetric, so this is its own gradient."""
 
     generate_vmap_rule = True
@@ -101,10 +130,9 @@ class NeighbourSum(torch.autograd.Function):
         nodes = x.shape[1]
 
         def tile(graphs: slice, rows: slice) -> Tensor:
-            return unpack(bits[graphs, rows], nodes, x.dtype) @ x[graphs]
+            return exact_matmul(unpack(bits[graphs, rows], nodes, x.dtype), x[graphs])
 
-        with without_autocast(x):
-            return by_rows(tile, x, nodes)
+        return by_rows(tile, x, nodes)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -112,4 +140,4 @@ class NeighbourSum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_sum: Tensor) -> tuple[None, Tensor]:
-        return None, NeighbourSum.apply(ctx.saved_tensors[0], d_sum)
+        return None, neighbour_sum(ctx.saved_tensors[0], d_sum)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.graph import by_rows, from_dense, unit_rows
+from slotfuse.precision import wide_dtype
+from slotfuse.reference.graph import by_rows, exact_matmul, from_dense, unit_rows
 
 # Both rank below every cosine.
 _NAN_SCORE = -2.0
@@ -16,11 +16,10 @@ def knn(features: Tensor, k: int) -> Tensor:
     index = torch.arange(features.shape[1], device=features.device)
 
     def tile(graphs: slice, rows: slice) -> Tensor:
-        scores = (unit[graphs, rows] @ unit[graphs].mT).nan_to_num(_NAN_SCORE)
+        scores = exact_matmul(unit[graphs, rows], unit[graphs].mT).nan_to_num(_NAN_SCORE)
         return _best(scores.masked_fill(index[rows, None] == index, _SELF_SCORE), index, k)
 
-    with without_autocast(features):
-        return by_rows(tile, features, features.shape[1])
+    return by_rows(tile, features, features.shape[1])
 
 
 def knn_graph(features: Tensor, k: int) -> tuple[Tensor, Tensor]:

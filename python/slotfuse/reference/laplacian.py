@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import NeighbourSum, degree_scale, identity
+from slotfuse.reference.graph import degree_scale, identity, neighbour_sum
 
 
 def normalized_laplacian(adjacency: Tensor) -> Tensor:
@@ -18,4 +18,4 @@ def normalized_laplacian(adjacency: Tensor) -> Tensor:
 def laplacian_apply(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     wide = x.to(wide_dtype(x))
     scale = degree_scale(degrees, wide.dtype)[..., None]
-    return (wide - scale * NeighbourSum.apply(bits, scale * wide)).to(x.dtype)
+    return (wide - scale * neighbour_sum(bits, scale * wide)).to(x.dtype)

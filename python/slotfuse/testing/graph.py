@@ -38,7 +38,10 @@ def laplacian(adjacency: Tensor) -> Tensor:
 
 
 def second_eigenvalue(edges: Tensor) -> Tensor:
-    return torch.linalg.eigvalsh(laplacian(undirected(edges).cpu().double()))[:, 1]
+    """Or 0 where a node is isolated, which the Laplacian's row of the identity would hide."""
+    adjacency = undirected(edges).cpu()
+    lambda2 = torch.linalg.eigvalsh(laplacian(adjacency.double()))[:, 1]
+    return lambda2 * adjacency.any(-1).all(-1)
 
 
 def mean_over_edges(value: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -205,10 +208,10 @@ CONNECTIVITY = graph_case(
     "algebraic_connectivity",
     on_graph(slotfuse.algebraic_connectivity),
     second_eigenvalue,
-    make_edges,
+    lambda degree=12, **sizes: make_edges(degree=degree, **sizes),  # enough to connect them
     "edges",
-    tiny={"J": 6},
-    awkward=({"J": 2}, {"J": 3}, {"J": 65}),
+    tiny={"J": 6, "degree": 8},
+    awkward=({"J": 2}, {"J": 3, "degree": 3}, {"J": 65}, {"degree": 2}),
     tiles=({"J": 256, "degree": 24}, {"J": 256, "degree": 200}, {"J": 500}, {"J": 1100}),
     scales=lambda inputs, expected: {"output 0": torch.full_like(expected["output 0"], 0.1)},
 )
