@@ -19,6 +19,20 @@ def small_model(package=n_transformer, **changes):
     return model
 
 
+def wrapped(family="gpt2", **changes):
+    """A fresh coupler around a tiny random model of transformers, whose head is tied."""
+    import transformers
+
+    sizes = {"vocab_size": SMALL["vocab_size"], "hidden_size": SMALL["d"], "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "intermediate_size": 8, "max_position_embeddings": 16}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=True
+    )
+    lm = n_transformer.HuggingFaceLM(transformers.AutoModelForCausalLM.from_config(config))
+    coupler = n_transformer.NTransformerCoupler(n_transformer.NTCfg(**SMALL | changes))
+    return n_transformer.NTransformersModel(lm, coupler, n_transformer.PFLosses()).eval()
+
+
 def scrambled(salt, *shape):
     """Values from -1 to 1 that are the same on every machine."""
     index = torch.arange(torch.Size(shape).numel()) + salt

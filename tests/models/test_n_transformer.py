@@ -1,13 +1,12 @@
 """The N-Transformer over whole sequences."""
 
-import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from n_transformer_plain import SMALL, abridged, plain_forward, random_tokens, small_model, state_of
 from parity import LoRA, assert_all_close, gradients, recorded
 from replaying import ReplayedStep
@@ -17,13 +16,14 @@ from with_pytorch import check_compiles_once, check_replays, check_trains_under_
 from slotfuse import knn_graph, use_backend
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.n_transformer import (
-    HuggingFaceLM,
     NTCfg,
     NTransformerCoupler,
     NTransformersModel,
     PFLosses,
 )
+from slotfuse.models.n_transformer.coupler import step_through
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+from slotfuse.testing import assert_close
 
 
 def trained(model, tokens):
@@ -74,7 +74,7 @@ def test_a_sequence_equals_repeated_steps(batch, length, nodes, weighted):
     start = coupler.initial_state(batch)
     start["A"] = torch.rand_like(start["A"]) if weighted else start["A"]
     tokens, results = random_tokens(batch, length), []
-    for run in coupler, coupler._step_through:
+    for run in coupler, partial(step_through, coupler):
         state, logits, Gamma, _ = run(start, *model.lm(tokens))
         loss = logits.square().sum() + state["F"].sin().sum() + state["g"].sum()
         results.append(state | {"logits": logits, "Gammas": Gamma} | gradients(model, loss))
@@ -83,14 +83,15 @@ def test_a_sequence_equals_repeated_steps(batch, length, nodes, weighted):
 
 def test_labels_give_the_originals_dict_and_the_same_loss():
     model, tokens = small_model(), random_tokens(2, 6)
-    labels = tokens.masked_fill(tokens == 3, -100)
+    labels = tokens.index_fill(1, torch.tensor([1, 3]), -100)
     torch.manual_seed(5)
     out = model(tokens, labels)
     assert list(out) == ["logits", "loss", "loss_llm", "loss_pf"]
     assert_close(out["loss_llm"], F.cross_entropy(out["logits"][:, :-1].mT, labels[:, 1:]))
     assert out["loss"] == out["loss_llm"] + out["loss_pf"]
     torch.manual_seed(5)
-    assert model(tokens, targets=F.pad(labels[:, 1:], (0, 1), value=-100)) == out["loss"]
+    targets, real = F.pad(labels[:, 1:], (0, 1), value=-100), torch.ones_like(tokens)
+    assert model(tokens, targets=targets, attention_mask=real) == out["loss"]
 
 
 def test_no_logit_depends_on_later_tokens_or_other_samples():
@@ -101,23 +102,6 @@ def test_no_logit_depends_on_later_tokens_or_other_samples():
         tokens[0, 4] = (tokens[0, 4] + 1) % SMALL["vocab_size"]
     changed = (logits[0] != logits[1]).any(-1)
     assert changed.tolist() == [[False] * 4 + [True] * 2, [False] * 6]
-
-
-def test_gradient_hooks_and_function_transforms_work_on_the_fallback():
-    model, tokens = small_model(), random_tokens(2, 6)
-    for parameter in model.parameters():
-        parameter.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
-    expected = trained(model, tokens)
-
-    def loss(weights):
-        torch.manual_seed(5)
-        return torch.func.functional_call(
-            model, weights, tokens[:, :-1], {"targets": tokens[:, 1:]}
-        )
-
-    actual = torch.func.grad(loss)(dict(model.named_parameters()))
-    for name in expected.keys() - {"loss"}:
-        assert_close(actual[name], expected[name], name=name)
 
 
 def test_a_sequence_leaves_a_state_that_holds_only_itself():
@@ -175,21 +159,6 @@ def test_the_loss_falls_around_a_transformer(device):
         optimizer.step()
     assert losses[-1] < losses[0] / 4
     assert model.coupler.gate.proj.weight.any()
-
-
-def test_it_wraps_a_hugging_face_model():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=8)
-    base, tokens = transformers.GPT2LMHeadModel(config).eval(), random_tokens(2, 6)
-    coupler = NTransformerCoupler(NTCfg(**SMALL | {"nti_tau": 64}))
-    model = NTransformersModel(HuggingFaceLM(base), coupler, PFLosses())
-    out, alone = model(tokens, tokens), base(tokens, labels=tokens)
-    assert_close(out["logits"], alone.logits)  # the gate starts closed
-    assert_close(out["loss_llm"], alone.loss)
-    assert_close(base.lm_head(model.lm(tokens)[0]), alone.logits)
-    assert all(x.any() for x in gradients(base, out["loss"]).values())
-    with pytest.raises(TypeError, match="wrap a Hugging Face model in HuggingFaceLM"):
-        NTransformersModel(base, coupler, PFLosses())(tokens)
 
 
 @pytest.mark.parametrize("name", ["adapter_out.proj", "introspect.aligner.0", "gate.proj"])
@@ -281,18 +250,6 @@ def test_parameters_outside_the_loss_get_no_gradient_and_do_not_break_ddp(length
     assert "coupler.lca.params.beta" not in alone
     assert ("coupler.nti.proj.0.weight" in alone) == (length >= SMALL["nti_tau"])
     check_trains_under_ddp(model, tokens)
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_a_model_built_on_the_meta_device_loads_and_runs(assign):
-    model, tokens = small_model(), random_tokens(2, 5)
-    with torch.device("meta"):
-        late = small_model()
-    assert late(tokens.to("meta"), targets=tokens.to("meta")).shape == ()
-    if not assign:
-        late.to_empty(device="cpu")
-    late.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
-    assert_all_close(trained(late, tokens), trained(model, tokens), 0)
 
 
 def test_bad_arguments_are_refused():

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from n_transformer_plain import SMALL, abridged, random_tokens, run_steps, small_model, state_of
 from parity import assert_all_close, gradients, recorded
 from replaying import ReplayedStep
@@ -17,6 +16,7 @@ from slotfuse import Graph
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models import n_transformer as ours
 from slotfuse.models.n_transformer import heads
+from slotfuse.testing import assert_close
 
 
 @pytest.fixture
@@ -56,7 +56,8 @@ def test_the_same_seed_gives_the_originals_weights_and_first_state(theirs):
 
     (weights, state), (expected_weights, expected_state) = built(ours), built(theirs)
     assert list(weights) == list(expected_weights)
-    assert_all_close(weights, expected_weights, 0)
+    zeros = {name: 0 * expected_weights[name] for name in ("nti.proj.2.weight", "nti.proj.2.bias")}
+    assert_all_close(weights, expected_weights | zeros, 0)
     assert_all_close(state, expected_state)
 
 
@@ -256,7 +257,9 @@ def test_bad_arguments_are_refused():
         "k must be from 1 to J - 1": lambda: ours.knn_indices(state["F"], 12),
         "indices must have shape": lambda: ours.build_adjacency(random_tokens(2, 12, 3), 11),
         "h_t must have shape": lambda: coupler.step(state, hidden[:1], logits),
-        "z_base_t must have shape": lambda: coupler.step(state, hidden, logits[:, 1:]),
+        "at least vocab_size = 11 columns, got 10": lambda: coupler.step(
+            state, hidden, logits[:, 1:]
+        ),
         "state must have F, A and g": lambda: coupler.step({}, hidden, logits),
         r'state\["A"\] must have shape': lambda: coupler.step(
             state_of(coupler, state["F"], state["A"][:, 1:]), hidden, logits

@@ -1,6 +1,6 @@
 """The coupler, which runs the field beside a language model and biases its logits."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,12 @@ from slotfuse.models.n_transformer.heads import (
     PFIntrospection,
 )
 from slotfuse.models.n_transformer.light_cone import LCAParams, LCAWrapper
-from slotfuse.nn.fusion import runs_as
-from slotfuse.ops.arguments import Arguments
+from slotfuse.nn.fusion import is_plain_inside, is_watched, runs_as
+from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.field import evolve_field
 from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn_graph
 from slotfuse.precision import wide_dtype
-from slotfuse.torch_internals import has_hooks
 
 State = dict[str, Tensor]
 """``F [B, J, k]``, ``A [B, J, J]`` and ``g [B, k, k]``. After a token it also has, detached,
@@ -41,7 +40,7 @@ class CoupledSequence(NamedTuple):
     """What `NTransformerCoupler.step` would have given over a sequence."""
 
     state: State  # after the last token
-    logits: Tensor  # [B, T, vocab_size]
+    logits: Tensor  # [B, T, V]
     Gamma: Tensor  # [B, T, r_gamma], detached as in the state
     edges: Adjacency  # state["A"], as a Graph where it is known to be one
 
@@ -59,6 +58,17 @@ class _Reading(NamedTuple):
 class NTransformerCoupler(nn.Module):
     """Takes one token through `step`, or a whole sequence through `forward`."""
 
+    # `forward` bypasses these methods and the core, and calls the other parts once for all tokens.
+    fused_methods = ("step", "rebuild_graph")
+    fused_parts: ClassVar = {
+        "adapter_out": PFAdapterOut,
+        "ime": PFIntrinsicMetricEngine,
+        "pf_core": PFFieldCore,
+        "introspect": PFIntrospection,
+        "integrator": PFIntegrationMeter,
+        "gate": LogitGate,
+    }
+
     def __init__(self, cfg: NTCfg) -> None:
         super().__init__()
         check_config(cfg)
@@ -74,7 +84,9 @@ class NTransformerCoupler(nn.Module):
 
     def initial_state(self, batch_size: int, device: torch.device | None = None) -> State:
         """A small random field, in float32 or wider, with its graph and metric."""
-        weight = next(self.parameters())
+        weight = next(self.parameters(), None)
+        if weight is None:  # a replica made by DataParallel holds its weights as plain attributes
+            weight = self.pf_core.mw_scale
         shape = (batch_size, self.cfg.J, self.cfg.k)
         noise = torch.randn(shape, device=device or weight.device, dtype=wide_dtype(weight))
         field = _INITIAL_STD * noise
@@ -104,14 +116,10 @@ class NTransformerCoupler(nn.Module):
         """
         check = _check_state("NTransformerCoupler.step", self.cfg, state)
         check.tensor("h_t", h_t, "B d")
-        check.tensor("z_base_t", z_base_t, "B vocab_size")
+        check.tensor("z_base_t", z_base_t, "B V")
 
         field, logs = self.pf_core(state["F"], h_t, state["g"], state["A"], self.adapter_out(h_t))
-        edges: Adjacency
-        if _builds_own_graphs(self):
-            edges = knn_graph(field, self.cfg.K)
-        else:
-            edges = self.rebuild_graph(field)
+        edges = knn_graph(field, self.cfg.K) if _takes_graphs(self) else self.rebuild_graph(field)
         reading = self._read(field, edges, h_t)
         state = self._conclude(field, edges, reading)
 
@@ -125,32 +133,42 @@ class NTransformerCoupler(nn.Module):
             logs["lca_min"], logs["lca_max"] = scores.aminmax()
         return state, self.gate(z_base_t, reading.Gamma), logs
 
-    def forward(self, state: State, hidden: Tensor, logits: Tensor) -> CoupledSequence:
+    def forward(
+        self, state: State, hidden: Tensor, logits: Tensor, lengths: Tensor | None = None
+    ) -> CoupledSequence:
         """`step` over `hidden` ``[B, T, d]`` and `logits` ``[B, T, V]``, without its logs.
 
         Only the field runs token by token; everything else runs once on all B * T fields.
+
+        Args:
+            lengths: ``[B]``, from 1 to T, if the rows are padded on the right. The state that is
+                returned is then each row's after that many tokens.
         """
         check = _check_state("NTransformerCoupler", self.cfg, state)
         check.tensor("hidden", hidden, "B T d")
-        check.tensor("logits", logits, "B T vocab_size")
+        check.tensor("logits", logits, "B T V")
+        check.optional("lengths", lengths, "B", dtypes=INTEGERS)
         check.at_least(1, "T")
-        if _must_see_each_token(self):
-            return self._step_through(state, hidden, logits)
+        if not is_plain_inside(self, NTransformerCoupler) or any(map(is_watched, self.children())):
+            return step_through(self, state, hidden, logits, lengths)
 
         batch, length, cfg = check["B"], check["T"], self.pf_core.cfg
         tokens = hidden.transpose(0, 1).flatten(0, 1)  # time first, as the recurrence takes it
         drives = drive(cfg, self.adapter_out(tokens)).unflatten(0, (length, batch))
         before = carried(cfg, state["F"].to(drives.dtype), state["A"])
         fields, graphs = evolve_field(before, drives, retention(cfg), cfg.alpha, self.cfg.K)
-        reading = self._read(fields.flatten(0, 1), graphs, tokens)
+        fields = fields.flatten(0, 1)
+        reading = self._read(fields, graphs, tokens)
         Gamma = reading.Gamma.unflatten(0, (length, batch)).transpose(0, 1)
         gated = self.gate(logits.flatten(0, 1), Gamma.flatten(0, 1)).unflatten(0, (batch, length))
 
-        def last(x: Tensor) -> Tensor:
-            return x.unflatten(0, (length, batch))[-1].clone()  # a view would keep all the rest
-
-        graph = Graph(last(graphs.bits), last(graphs.degrees))
-        state = self._conclude(fields[-1].clone(), graph, _Reading(*[last(x) for x in reading]))
+        last_token = length - 1 if lengths is None else lengths - 1
+        last = last_token * batch + torch.arange(batch, device=hidden.device)
+        field, bits, degrees, *measures = (
+            x.index_select(0, last) for x in (fields, graphs.bits, graphs.degrees, *reading)
+        )
+        graph = Graph(bits, degrees)
+        state = self._conclude(field, graph, _Reading(*measures))
         return CoupledSequence(state, gated, Gamma.detach(), graph)
 
     def segment_update(
@@ -164,8 +182,6 @@ class NTransformerCoupler(nn.Module):
         return self.nti(H_seg, Gamma_seg, attn_entropy, path_dev)
 
     def _read(self, field: Tensor, edges: Adjacency, hidden: Tensor) -> _Reading:
-        if isinstance(edges, Graph) and not _takes_graphs(self.integrator):
-            edges = edges.adjacency(field.dtype)
         syn, conn = self.integrator.synchrony(field, edges), self.integrator.connectivity(edges)
         return _Reading(syn, conn, *self.introspect(field, hidden, syn, conn))
 
@@ -178,32 +194,37 @@ class NTransformerCoupler(nn.Module):
         readings = {"V": V, "a": a, "Gamma": Gamma, "kappa": kappa, "broadcast": broadcast}
         return {"F": field, "A": adjacency, "g": self.ime(field), **readings}
 
-    def _step_through(self, state: State, hidden: Tensor, logits: Tensor) -> CoupledSequence:
-        gated, summaries = [], []
-        for h_t, z_base_t in zip(hidden.unbind(1), logits.unbind(1), strict=True):
-            state, z_t, _ = self.step(state, h_t, z_base_t)
-            gated.append(z_t)
-            summaries.append(state["Gamma"])
-        return CoupledSequence(state, torch.stack(gated, 1), torch.stack(summaries, 1), state["A"])
+
+def step_through(
+    coupler: NTransformerCoupler,
+    state: State,
+    hidden: Tensor,
+    logits: Tensor,
+    lengths: Tensor | None = None,
+) -> CoupledSequence:
+    """What calling the coupler gives, by one `step` for each token, as in the original."""
+    gated, summaries, kept = [], [], state
+    for t, (h_t, z_base_t) in enumerate(zip(hidden.unbind(1), logits.unbind(1), strict=True)):
+        state, z_t, _ = coupler.step(state, h_t, z_base_t)
+        gated.append(z_t)
+        summaries.append(state["Gamma"])
+        kept = state if lengths is None or t == 0 else _where(t < lengths, state, kept)
+    return CoupledSequence(kept, torch.stack(gated, 1), torch.stack(summaries, 1), kept["A"])
 
 
-def _must_see_each_token(coupler: NTransformerCoupler) -> bool:
-    """Whether a part has a hook, or an override, that a pass over all tokens would bypass."""
-    return (
-        any(has_hooks(module) for part in coupler.children() for module in part.modules())
-        or not runs_as(coupler.pf_core, PFFieldCore)
-        or not runs_as(coupler, NTransformerCoupler, "step")
-        or not _builds_own_graphs(coupler)
+def _where(rows: Tensor, state: State, otherwise: State) -> State:
+    return {
+        name: x.where(rows.view(-1, *[1] * (x.dim() - 1)), otherwise[name])
+        for name, x in state.items()
+    }
+
+
+def _takes_graphs(coupler: NTransformerCoupler) -> bool:
+    """Whether only our code makes and measures the graph. Other code expects a dense matrix."""
+    return runs_as(coupler, NTransformerCoupler, "rebuild_graph") and all(
+        runs_as(coupler.integrator, PFIntegrationMeter, name)
+        for name in PFIntegrationMeter.fused_methods
     )
-
-
-def _builds_own_graphs(coupler: NTransformerCoupler) -> bool:
-    return runs_as(coupler, NTransformerCoupler, "rebuild_graph")
-
-
-def _takes_graphs(meter: nn.Module) -> bool:
-    """Whether `meter` has our measures. One written for the original expects a dense matrix."""
-    return all(runs_as(meter, PFIntegrationMeter, name) for name in ("synchrony", "connectivity"))
 
 
 def _check_state(op: str, cfg: NTCfg, state: State) -> Arguments:
@@ -211,7 +232,7 @@ def _check_state(op: str, cfg: NTCfg, state: State) -> Arguments:
     if missing:
         raise ValueError(f"{op}: state must have F, A and g, as initial_state gives; no {missing}")
     check = Arguments(op)
-    check.sizes |= {"J": cfg.J, "k": cfg.k, "d": cfg.d, "vocab_size": cfg.vocab_size}
+    check.sizes |= {"J": cfg.J, "k": cfg.k, "d": cfg.d}
     check.tensor('state["F"]', state["F"], "B J k")
     check.tensor('state["A"]', state["A"], "B J J", "1 J J")
     return check

@@ -15,8 +15,8 @@ from slotfuse.models.n_transformer.geometry import (
     sym_spd_from_cholesky,
 )
 from slotfuse.ops.laplacian import normalized_laplacian
-from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.graph import unit_rows
+from slotfuse.precision import wide_dtype
+from slotfuse.reference.graph import exact_matmul, unit_rows
 
 _SPREAD_SAMPLE = 128
 _PREFERRED_SPREAD = 0.8
@@ -59,7 +59,11 @@ class PFIntrinsicMetricEngine(nn.Module):
     def forward(self, F_t: Tensor) -> Tensor:
         deviation, mean = torch.std_mean(F_t, dim=1)
         moments = torch.cat([mean, deviation.clamp_min(1e-6)], -1)
-        entries = self.mlp(moments.to(next(self.parameters()).dtype))
+        # The field stays float32 beside narrower weights. Quantized weights take float32 too.
+        weight = getattr(self.mlp[0], "weight", None)
+        if isinstance(weight, Tensor) and weight.is_floating_point():
+            moments = moments.to(weight.dtype)
+        entries = self.mlp(moments)
         entries = entries.to(wide_dtype(entries)).unflatten(-1, (self.k, self.k))
         diagonal = F.softplus(entries.diagonal(dim1=1, dim2=2)) + 1e-3
         factor = entries.tril().diagonal_scatter(diagonal, dim1=1, dim2=2)
@@ -113,8 +117,7 @@ def retention(cfg: PFConfig) -> float:
 def carried(cfg: PFConfig, field: Tensor, adjacency: Tensor) -> Tensor:
     """The part of the update that depends on the field: ``retention F + alpha L F``."""
     laplacian = normalized_laplacian(adjacency.to(field.dtype))
-    with without_autocast(field):
-        return retention(cfg) * field + cfg.alpha * (laplacian @ field)
+    return retention(cfg) * field + cfg.alpha * exact_matmul(laplacian, field)
 
 
 def drive(cfg: PFConfig, pattern: Tensor) -> Tensor:
@@ -126,7 +129,6 @@ def drive(cfg: PFConfig, pattern: Tensor) -> Tensor:
 def _logged_variation(field: Tensor, adjacency: Tensor) -> Tensor:
     """`total_variation` through one matrix product, which is quick and has no usable gradient."""
     centred = field - field.mean(1, keepdim=True)
-    with without_autocast(field):
-        products = centred @ centred.mT
+    products = exact_matmul(centred, centred.mT)
     half = products.diagonal(dim1=1, dim2=2)[:, None] - products
     return edge_mean((half + half.mT).clamp_min(0).sqrt(), adjacency).mean()

@@ -1,7 +1,6 @@
 """Distances, neighbours and spectra of a field's nodes."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.ops.arguments import INTEGERS, Arguments
@@ -10,7 +9,7 @@ from slotfuse.ops.graph import Graph
 from slotfuse.ops.knn import knn
 from slotfuse.ops.laplacian import normalized_laplacian
 from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.graph import DEGREE_EPS, NORM_EPS, identity
+from slotfuse.reference.graph import DEGREE_EPS, NORM_EPS, exact_matmul, identity, unit_rows
 
 Adjacency = Tensor | Graph
 """Dense ``[B, J, J]`` with any weights, or the compact form that the kernels take."""
@@ -18,8 +17,8 @@ Adjacency = Tensor | Graph
 
 def pairwise_cosine(x: Tensor, y: Tensor | None = None, eps: float = NORM_EPS) -> Tensor:
     """``[B, N, D]`` and ``[B, M, D]`` (by default `x` again) to the cosines ``[B, N, M]``."""
-    unit = F.normalize(x, dim=-1, eps=eps)
-    return unit @ (unit if y is None else F.normalize(y, dim=-1, eps=eps)).mT
+    unit = unit_rows(x, eps)
+    return unit @ (unit if y is None else unit_rows(y, eps)).mT
 
 
 def knn_indices(x: Tensor, K: int) -> Tensor:
@@ -46,8 +45,7 @@ def normalized_graph_laplacian(A: Tensor, eps: float = DEGREE_EPS) -> Tensor:
 def sym_spd_from_cholesky(L_tri: Tensor, eps: float = 1e-4) -> Tensor:
     """``L L^T + eps I`` for ``[B, k, k]``, in float32 or wider, since bfloat16 would lose `eps`."""
     factor = L_tri.to(wide_dtype(L_tri))
-    with without_autocast(factor):
-        return torch.add(factor @ factor.mT, identity(factor.shape[-1], factor.device), alpha=eps)
+    return exact_matmul(factor, factor.mT).add(identity(factor.shape[-1], factor.device), alpha=eps)
 
 
 def batched_geodesic_sq(x: Tensor, y: Tensor, g: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What is read from the field: its summary, its integration, and the offsets to the logits."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.n_transformer.field import perceptron
@@ -8,14 +9,14 @@ from slotfuse.models.n_transformer.geometry import (
     Adjacency,
     check_field,
     edge_mean,
-    pairwise_cosine,
     safe_eigvalsh,
 )
 from slotfuse.ops.connectivity import algebraic_connectivity
 from slotfuse.ops.edge_metrics import synchrony
 from slotfuse.ops.graph import Graph
 from slotfuse.ops.laplacian import normalized_laplacian
-from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.precision import wide_dtype
+from slotfuse.reference.graph import exact_matmul, unit_rows
 
 
 class PFIntrospection(nn.Module):
@@ -43,6 +44,8 @@ class PFIntrospection(nn.Module):
 class PFIntegrationMeter(nn.Module):
     """Synchrony, connectivity, the score ``kappa`` and whether it reaches the threshold."""
 
+    fused_methods = ("synchrony", "connectivity")
+
     def __init__(self, J: int, kappa_thresh: float = 0.6) -> None:
         super().__init__()
         self.kappa_thresh = kappa_thresh
@@ -54,8 +57,8 @@ class PFIntegrationMeter(nn.Module):
         check_field("PFIntegrationMeter.synchrony", F_t, A)
         if isinstance(A, Graph):
             return synchrony(A, F_t)
-        with without_autocast(F_t):
-            return edge_mean(pairwise_cosine(F_t.to(wide_dtype(F_t)), eps=eps), A)
+        unit = unit_rows(F_t.to(wide_dtype(F_t)), eps)
+        return edge_mean(exact_matmul(unit, unit.mT), A)
 
     @staticmethod
     def connectivity(A: Adjacency) -> Tensor:
@@ -63,7 +66,8 @@ class PFIntegrationMeter(nn.Module):
         if isinstance(A, Graph):
             lambda2 = algebraic_connectivity(A)
         else:
-            lambda2 = safe_eigvalsh(normalized_laplacian(A), 2)[:, 1]
+            has_edges = A.sum(-1) > 0  # an isolated node disconnects the graph
+            lambda2 = safe_eigvalsh(normalized_laplacian(A), 2)[:, 1].where(has_edges.all(-1), 0)
         return (lambda2 + 1e-3).reciprocal().sigmoid()
 
     def forward(
@@ -90,11 +94,14 @@ class LogitGate(nn.Module):
         nn.init.zeros_(self.proj.weight)
 
     def forward(self, z_base: Tensor, Gamma: Tensor) -> Tensor:
-        return z_base + self.proj(Gamma)
+        return z_base + over_vocabulary(self.proj(Gamma), z_base)
 
 
 class NTIController(nn.Module):
-    """A segment's hidden states and summaries to one offset ``[B, vocab_size]`` to the logits."""
+    """A segment's hidden states and summaries to one offset ``[B, vocab_size]`` to the logits.
+
+    Like the gate it starts at zero, so that an untrained coupler leaves the logits as they are.
+    """
 
     def __init__(
         self, d: int, vocab_size: int, r_gamma: int = 32, offset_scale: float = 0.5, tau: int = 64
@@ -103,6 +110,8 @@ class NTIController(nn.Module):
         self.tau = tau
         self.offset_scale = offset_scale
         self.proj = perceptron(d + r_gamma, 128, vocab_size)
+        for parameter in self.proj[-1].parameters():
+            nn.init.zeros_(parameter)
 
     def forward(
         self,
@@ -113,3 +122,14 @@ class NTIController(nn.Module):
     ) -> Tensor:
         """`attn_entropy` and `path_dev` play no part."""
         return self.offset_scale * self.proj(torch.cat([H_seg.mean(1), Gamma_seg.mean(1)], -1))
+
+
+def over_vocabulary(bias: Tensor, logits: Tensor) -> Tensor:
+    """`bias`, with zeros for the tokens that the language model has gained since it was wrapped."""
+    gained = logits.shape[-1] - bias.shape[-1]
+    if gained < 0:
+        raise ValueError(
+            f"NTransformerCoupler: the logits must have at least vocab_size = {bias.shape[-1]} "
+            f"columns, got {logits.shape[-1]}"
+        )
+    return F.pad(bias, (0, gained)) if gained else bias

@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 
 from slotfuse.models.n_transformer.field import perceptron
+from slotfuse.nn.loading import Loadable
 
 
-class HuggingFaceLM(nn.Module):
-    """Wraps a ``transformers`` causal LM. Pad on the right, since it gets no attention mask."""
+class HuggingFaceLM(Loadable):
+    """Wraps a ``transformers`` causal LM. It needs no mask, as all padding reaches it last."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -11,13 +11,17 @@ from slotfuse.models.n_transformer.geometry import (
 )
 from slotfuse.ops.arguments import Arguments
 from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.reference.graph import unit_rows
 
 _META_MARGIN = 0.3
 _ANCHOR_EPS = 1e-4
+_LEAST_NORM = 1e-12
 
 
 class PFLosses(nn.Module):
     """Coherence and gauge terms, and three more that apply when their targets are given."""
+
+    fused_methods = ("tv_loss", "incoh_loss")
 
     def __init__(
         self,
@@ -38,8 +42,7 @@ class PFLosses(nn.Module):
     def tv_loss(F_t: Tensor, A: Adjacency) -> Tensor:
         """The mean of ``A_ij |F_i - F_j|`` over the batch and all J * J pairs."""
         check_field("PFLosses.tv_loss", F_t, A)
-        total_length = mean_edge_length(F_t, A).to(wide_dtype(F_t)) * total_weight(A).clamp_min(1)
-        return total_length.mean() / F_t.shape[1] ** 2
+        return _variations(F_t, A).mean()
 
     @staticmethod
     def incoh_loss(H_t: Tensor, F_t: Tensor) -> Tensor:
@@ -47,7 +50,7 @@ class PFLosses(nn.Module):
         check = Arguments("PFLosses.incoh_loss")
         check.tensor("F_t", F_t, "B J k")
         check.tensor("H_t", H_t, "B k")
-        return 1 - _mean_cosine(H_t, F_t.mean(1))
+        return 1 - _cosines(H_t, F_t.mean(1)).mean()
 
     def forward(
         self,
@@ -72,11 +75,22 @@ class PFLosses(nn.Module):
             with without_autocast(anchor):  # CUDA's autocast refuses binary_cross_entropy
                 loss = loss + self.lambda_self * F.binary_cross_entropy(anchor, a_target.to(wide))
         if meta_pos is not None and meta_neg is not None:
-            alike, unlike = (_mean_cosine(x.mean(1), y.mean(1)) for x, y in (meta_pos, meta_neg))
+            alike, unlike = (_cosines(x.mean(1), y.mean(1)).mean() for x, y in (meta_pos, meta_neg))
             loss = loss + self.lambda_meta * F.relu(1 - alike + unlike - _META_MARGIN)
         return loss
 
 
-def _mean_cosine(x: Tensor, y: Tensor) -> Tensor:
+def loss_of_each_row(losses: PFLosses, pull: Tensor, field: Tensor, edges: Adjacency) -> Tensor:
+    """The ``[B]`` values whose mean `losses` gives when it has no targets."""
+    coherence, gauge = _variations(field, edges), 1 - _cosines(pull, field.mean(1))
+    return losses.lambda_coh * coherence + losses.lambda_gauge * gauge
+
+
+def _variations(field: Tensor, edges: Adjacency) -> Tensor:
+    mean_length = mean_edge_length(field, edges).to(wide_dtype(field))
+    return mean_length * total_weight(edges).clamp_min(1) / field.shape[1] ** 2
+
+
+def _cosines(x: Tensor, y: Tensor) -> Tensor:
     wide = wide_dtype(x, y)
-    return (F.normalize(x.to(wide), dim=-1) * F.normalize(y.to(wide), dim=-1)).sum(-1).mean()
+    return (unit_rows(x.to(wide), _LEAST_NORM) * unit_rows(y.to(wide), _LEAST_NORM)).sum(-1)

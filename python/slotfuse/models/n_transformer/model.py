@@ -3,32 +3,29 @@
 import os
 from typing import overload
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.idle import with_idle_parameters
 from slotfuse.models.n_transformer.config import NTCfg
-from slotfuse.models.n_transformer.coupler import NTransformerCoupler
-from slotfuse.models.n_transformer.heads import LogitGate
-from slotfuse.models.n_transformer.losses import PFLosses
+from slotfuse.models.n_transformer.coupler import CoupledSequence, NTransformerCoupler, step_through
+from slotfuse.models.n_transformer.heads import over_vocabulary
+from slotfuse.models.n_transformer.losses import PFLosses, loss_of_each_row
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
-from slotfuse.nn.fusion import is_plain, runs_as
+from slotfuse.nn.fusion import is_plain, is_watched
+from slotfuse.nn.loading import Loadable
 from slotfuse.nn.loss import cross_entropy
-from slotfuse.nn.padding import IGNORE_INDEX
+from slotfuse.nn.padding import IGNORE_INDEX, right_padded
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
-class NTransformersModel(nn.Module):
+class NTransformersModel(Loadable):
     """`lm` is any module from tokens ``[B, T]`` to ``(hidden [B, T, d], logits [B, T, V])``."""
 
     def __init__(self, lm: nn.Module, coupler: NTransformerCoupler, losses: PFLosses) -> None:
         super().__init__()
-        if type(coupler).forward is nn.Module.forward:
-            raise TypeError(
-                "NTransformersModel: coupler must be slotfuse's NTransformerCoupler, got "
-                f"{type(coupler).__module__}.{type(coupler).__name__}; slotfuse.patch converts one"
-            )
         self.lm = lm
         self.coupler = coupler
         self.losses = losses
@@ -54,19 +51,30 @@ class NTransformersModel(nn.Module):
         return model.eval()
 
     @overload
-    def forward(self, x: Tensor, y: Tensor | None = None) -> dict[str, Tensor]: ...
+    def forward(
+        self, x: Tensor, y: Tensor | None = None, *, attention_mask: Tensor | None = None
+    ) -> dict[str, Tensor]: ...
 
     @overload
-    def forward(self, x: Tensor, *, targets: Tensor) -> Tensor: ...
+    def forward(
+        self, x: Tensor, *, targets: Tensor, attention_mask: Tensor | None = None
+    ) -> Tensor: ...
 
     def forward(
-        self, x: Tensor, y: Tensor | None = None, *, targets: Tensor | None = None
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        targets: Tensor | None = None,
+        attention_mask: Tensor | None = None,
     ) -> dict[str, Tensor] | Tensor:
         """Run the tokens `x`, ``[B, T]``, from a fresh field.
 
         Args:
             y: labels aligned with `x`, so that position t is scored on ``y[:, t + 1]``.
             targets: the token after each of `x`. Here and in `y`, -100 is ignored.
+            attention_mask: 0 at padding. Without it, padding is what follows a row's last label
+                or target.
 
         Returns:
             With `targets`, the loss. Otherwise ``{"logits"}``, and with `y` also ``"loss"`` and
@@ -75,34 +83,74 @@ class NTransformersModel(nn.Module):
         check = Arguments("NTransformersModel")
         check.tensor("x", x, "B T", dtypes=INTEGERS)
         check.optional("y", y, "B T", dtypes=INTEGERS)
-        check.optional("targets", targets, "B T", dtypes=INTEGERS)
         check.at_least(1, "T")
         if y is not None and targets is not None:
             raise ValueError("NTransformersModel: pass y or targets, got both")
 
+        batch = right_padded(check, x, targets if y is None else y, attention_mask)
+        lengths = batch.lengths()
+        at_least_one = lengths.clamp_min(1)
+
         coupler = self.coupler
         state = coupler.initial_state(check["B"], device=x.device)
-        hidden, logits = _hidden_and_logits(self.lm(x))
-        state, logits, Gamma, edges = coupler(state, hidden, logits)
-        tau = coupler.cfg.nti_tau
-        if check["T"] >= tau:
-            # Unless someone else may hold the logits, spare a copy of them all.
-            if not (is_plain(coupler, NTransformerCoupler) and is_plain(coupler.gate, LogitGate)):
-                logits = logits.clone()
-            logits[:, -1] += coupler.segment_update(hidden[:, -tau:], Gamma[:, -tau:])
+        hidden, logits = _hidden_and_logits(self.lm(batch.tokens))
+        if isinstance(coupler, NTransformerCoupler):
+            coupled = coupler(state, hidden, logits, at_least_one)
+        else:  # the authors' class, which has only `step`
+            coupled = step_through(coupler, state, hidden, logits, at_least_one)
+        logits = _with_segment_offset(coupler, coupled, hidden, lengths)
+        if batch.targets is None:
+            return {"logits": batch.restore(logits)}
 
-        scored = targets if y is None else F.pad(y[:, 1:], (0, 1), value=IGNORE_INDEX)
-        if scored is None:
-            return {"logits": logits}
+        scored = (
+            batch.targets if y is None else F.pad(batch.targets[:, 1:], (0, 1), value=IGNORE_INDEX)
+        )
         loss_llm = cross_entropy(logits, scored)
-        pull = coupler.adapter_out(hidden[:, -1]).mean(1)
-        if not all(runs_as(self.losses, PFLosses, name) for name in ("forward", "tv_loss")):
-            edges = state["A"]
-        loss_pf = self.losses(pull, state["F"], edges, state["V"], state["a"])
-        loss = with_idle_parameters(loss_llm + loss_pf, _idle_parameters(coupler, check["T"]))
+        pull = coupler.adapter_out(_last_tokens(hidden, lengths, 1)[:, 0]).mean(1)
+        loss_pf = _field_loss(self.losses, pull, coupled, has_tokens=lengths > 0)
+        loss = with_idle_parameters(loss_llm + loss_pf, coupler.parameters())
         if y is None:
             return loss
+        logits = batch.restore(logits)
         return {"logits": logits, "loss": loss, "loss_llm": loss_llm, "loss_pf": loss_pf}
+
+
+def _last_places(lengths: Tensor, count: int, width: int) -> Tensor:
+    """An index ``[B, count, width]`` to each row's last tokens. A shorter row repeats its first."""
+    places = lengths[:, None] + torch.arange(-count, 0, device=lengths.device)
+    return places.clamp_min(0)[..., None].expand(-1, -1, width)
+
+
+def _last_tokens(x: Tensor, lengths: Tensor, count: int) -> Tensor:
+    return x.gather(1, _last_places(lengths, count, x.shape[2]))
+
+
+def _with_segment_offset(
+    coupler: NTransformerCoupler, coupled: CoupledSequence, hidden: Tensor, lengths: Tensor
+) -> Tensor:
+    """The logits, offset at the last token of each row that has a whole segment."""
+    logits, tau = coupled.logits, coupler.cfg.nti_tau
+    if hidden.shape[1] < tau:
+        return logits
+    segment = _last_tokens(hidden, lengths, tau), _last_tokens(coupled.Gamma, lengths, tau)
+    offset = over_vocabulary(coupler.segment_update(*segment), logits)
+    offset = offset.where(lengths[:, None] >= tau, 0).to(logits.dtype)[:, None]
+    if is_watched(coupler) or not is_plain(coupler, NTransformerCoupler):
+        logits = logits.clone()  # other code may hold them
+    return logits.scatter_add_(1, _last_places(lengths, 1, logits.shape[2]), offset)
+
+
+def _field_loss(
+    losses: PFLosses, pull: Tensor, coupled: CoupledSequence, has_tokens: Tensor
+) -> Tensor:
+    """The field's losses, without the rows that are nothing but padding."""
+    state = coupled.state
+    if is_plain(losses, PFLosses):
+        each = loss_of_each_row(losses, pull, state["F"], coupled.edges)
+        return each.where(has_tokens, 0).sum() / has_tokens.sum().clamp_min(1)
+    inputs = pull, state["F"], state["A"].expand(len(pull), -1, -1), state["V"], state["a"]
+    rows = has_tokens | ~has_tokens.any()  # the mean of no rows would be NaN
+    return losses(*[x[rows] for x in inputs]) * has_tokens.any()
 
 
 def _hidden_and_logits(output: object) -> tuple[Tensor, Tensor]:
@@ -112,12 +160,3 @@ def _hidden_and_logits(output: object) -> tuple[Tensor, Tensor]:
             "wrap a Hugging Face model in HuggingFaceLM"
         )
     return output[0], output[1]
-
-
-def _idle_parameters(coupler: NTransformerCoupler, length: int) -> list[nn.Parameter]:
-    """Those that the loss of a sequence of `length` tokens does not depend on."""
-    idle: list[nn.Module] = [coupler.ime, coupler.pf_core, coupler.integrator, coupler.lca]
-    idle += [coupler.introspect.val_head, coupler.introspect.sna_head]
-    if length < coupler.cfg.nti_tau:
-        idle.append(coupler.nti)
-    return [parameter for module in idle for parameter in module.parameters()]

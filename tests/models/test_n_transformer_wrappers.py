@@ -1,0 +1,151 @@
+"""The N-Transformer around models of transformers, and inside other libraries' wrappers."""
+
+import copy
+
+import pytest
+import torch
+from n_transformer_plain import SMALL, random_tokens, small_model, wrapped
+from parity import assert_all_close, gradients, unsettle
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from with_pytorch import outcome, world_of_one
+
+from slotfuse.models.n_transformer import NTransformersModel, coupler
+from slotfuse.testing import assert_close
+
+
+@pytest.fixture
+def tokens():
+    return random_tokens(2, 6)
+
+
+@pytest.fixture
+def never_token_by_token(monkeypatch):
+    monkeypatch.delattr(coupler, "step_through")
+
+
+def trained(model, tokens, call=None):
+    return outcome(model, lambda: (call or model)(tokens[:, :-1], targets=tokens[:, 1:]))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_freshly_wrapped_model_gives_the_logits_of_its_base(family, tokens):
+    model = wrapped(family)
+    base = model.lm.model
+    assert tokens.shape[1] > SMALL["nti_tau"]
+    out, alone = model(tokens, tokens), base(tokens, labels=tokens)
+    assert torch.equal(out["logits"], alone.logits)
+    assert_close(out["loss_llm"], alone.loss)
+    assert_close(base.lm_head(model.lm(tokens)[0]), alone.logits)
+    assert all(x.any() for x in gradients(base, out["loss"]).values())
+    with pytest.raises(TypeError, match="wrap a Hugging Face model in HuggingFaceLM"):
+        NTransformersModel(base, model.coupler, model.losses)(tokens)
+
+
+def test_targets_train_every_weight_that_reaches_the_logits(tokens):
+    model = wrapped()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        found = trained(model, tokens)
+        optimizer.step()
+    for part in ("nti", "gate", "adapter_out", "introspect.aligner", "introspect.gamma_head"):
+        for name, _ in model.coupler.get_submodule(part).named_parameters(f"coupler.{part}"):
+            assert found[name].any(), name
+
+
+def test_tokens_added_to_the_base_keep_its_logits_and_train(tokens):
+    model = unsettle(wrapped())
+    torch.manual_seed(1)
+    before = model(tokens)["logits"]
+    model.lm.model.resize_token_embeddings(14, mean_resizing=False)
+    torch.manual_seed(1)
+    after = model(tokens)["logits"]
+    assert_close(after[..., :11], before)
+    assert_close(after[..., 11:], model.lm(tokens)[1][..., 11:])
+    assert trained(model, tokens + 3)["lm.model.transformer.wte.weight"][11:].all()
+
+
+def test_a_gate_that_grew_with_the_vocabulary_biases_the_new_tokens(tokens):
+    model = wrapped()
+    model.lm.model.resize_token_embeddings(14, mean_resizing=False)
+    model.coupler.gate.proj = nn.Linear(SMALL["r_gamma"], 14, bias=False)
+    assert (model(tokens)["logits"] != model.lm(tokens)[1]).all()
+
+
+def test_a_data_parallel_replica(tokens, monkeypatch, never_token_by_token):
+    model = small_model()
+    # `replicate` itself, less the copying between GPUs.
+    replicate = torch.nn.parallel.replicate
+    copies = lambda tensors, *_, **__: [[x.clone() for x in tensors]]  # noqa: E731
+    monkeypatch.setitem(replicate.__globals__, "_broadcast_coalesced_reshape", copies)
+    monkeypatch.setitem(replicate.__globals__, "_get_device_index", lambda device, _: device)
+    (replica,) = replicate(model, [0])
+    assert not list(replica.parameters())
+    assert_all_close(trained(model, tokens, replica), trained(model, tokens), 0)
+
+
+@pytest.mark.parametrize("shard_layers", [False, True])
+def test_fsdp2_with_bfloat16_parameters_and_no_autocast(shard_layers, tokens):
+    model = small_model(K=11)  # on a complete graph, rounding cannot change an edge
+    expected = trained(copy.deepcopy(model).bfloat16(), tokens)
+    for scalar in (model.coupler.pf_core, model.coupler.lca.params):
+        scalar.requires_grad_(False)
+    ignored = {parameter for parameter in model.parameters() if parameter.dim() == 0}
+    layers = [x for x in model.modules() if isinstance(x, nn.Linear)] if shard_layers else []
+    with world_of_one():
+        policy, mesh = MixedPrecisionPolicy(torch.bfloat16), init_device_mesh("cpu", (1,))
+        for module in (*layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
+        actual = trained(model, tokens)
+        actual = {name: x.to_local() if x.dim() else x for name, x in actual.items()}
+    assert_all_close({name: actual[name] for name in expected}, expected, 2e-2)
+
+
+@pytest.mark.parametrize("keep_fp32_wrapper", [False, True])
+def test_accelerate_prepares_and_unwraps_it(keep_fp32_wrapper, tokens, never_token_by_token):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    model = small_model()
+    plain = trained(model, tokens)
+    mixed = trained(model, tokens, torch.autocast("cpu", torch.bfloat16)(model.forward))
+    try:
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        prepared = accelerator.prepare(model)
+        assert_all_close(trained(prepared, tokens), mixed, 0)
+        model = accelerator.unwrap_model(prepared, keep_fp32_wrapper=keep_fp32_wrapper)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert_all_close(trained(model, tokens), mixed if keep_fp32_wrapper else plain, 0)
+
+
+def test_peft_adapters_train_and_merge(tokens, never_token_by_token):
+    from peft import LoraConfig, get_peft_model
+
+    names = ["q_proj", "adapter_out.proj", "gate.proj", "ime.mlp.0"]
+    config = LoraConfig(r=2, target_modules=names, init_lora_weights=False)
+    model = get_peft_model(unsettle(wrapped("llama")), config)
+    found = trained(model, tokens)
+    assert sum(".lora_" in name and bool(x.any()) for name, x in found.items()) == 6
+    merged = model.merge_and_unload().requires_grad_()
+    assert_close(trained(merged, tokens)["loss"], found["loss"])
+
+
+def test_function_transforms_go_through_the_loss(tokens):
+    model = small_model().double()
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
+    expected = trained(model, tokens)
+    weights = {name: x.detach() for name, x in model.named_parameters() if name in expected}
+
+    def loss(weights):
+        torch.manual_seed(5)
+        return torch.func.functional_call(
+            model, weights, tokens[:, :-1], {"targets": tokens[:, 1:]}
+        )
+
+    assert_all_close(torch.func.grad(loss)(weights) | {"loss": loss(weights).detach()}, expected)
+    tangents = {name: torch.randn_like(x) for name, x in weights.items()}
+    _, slope = torch.func.jvp(loss, (weights,), (tangents,))
+    assert_close(slope, sum((expected[name] * x).sum() for name, x in tangents.items()), 1e-9)
