@@ -15,7 +15,7 @@ def small_model(package=n_transformer, **changes):
     model = package.NTransformersModel(lm, package.NTransformerCoupler(cfg), package.PFLosses())
     for name, parameter in model.named_parameters():
         scale = parameter.shape[-1] ** -0.5 if parameter.dim() == 2 and "emb" not in name else 1
-        parameter.data = 2 * scale * scrambled(sum(name.encode()), *parameter.shape)
+        parameter.detach().copy_(2 * scale * scrambled(sum(name.encode()), *parameter.shape))
     return model
 
 

@@ -9,7 +9,7 @@ from parity import assert_all_close, gradients, unsettle
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from with_pytorch import outcome, world_of_one
+from with_pytorch import outcome
 
 from slotfuse.models.n_transformer import NTransformersModel, coupler
 from slotfuse.testing import assert_close
@@ -57,7 +57,7 @@ def test_targets_train_every_weight_that_reaches_the_logits(tokens):
 def test_tokens_added_to_the_base_keep_its_logits_and_train(tokens):
     model = unsettle(wrapped())
     torch.manual_seed(1)
-    before = model(tokens)["logits"]
+    before = model(tokens)["logits"].detach()
     model.lm.model.resize_token_embeddings(14, mean_resizing=False)
     torch.manual_seed(1)
     after = model(tokens)["logits"]
@@ -86,19 +86,15 @@ def test_a_data_parallel_replica(tokens, monkeypatch, never_token_by_token):
 
 
 @pytest.mark.parametrize("shard_layers", [False, True])
-def test_fsdp2_with_bfloat16_parameters_and_no_autocast(shard_layers, tokens):
+def test_fsdp2_with_bfloat16_parameters_and_no_autocast(shard_layers, tokens, group_of_one):
     model = small_model(K=11)  # on a complete graph, rounding cannot change an edge
     expected = trained(copy.deepcopy(model).bfloat16(), tokens)
-    for scalar in (model.coupler.pf_core, model.coupler.lca.params):
-        scalar.requires_grad_(False)
-    ignored = {parameter for parameter in model.parameters() if parameter.dim() == 0}
+    scalars = {x for x in model.parameters() if x.dim() == 0}  # FSDP2 cannot shard these
     layers = [x for x in model.modules() if isinstance(x, nn.Linear)] if shard_layers else []
-    with world_of_one():
-        policy, mesh = MixedPrecisionPolicy(torch.bfloat16), init_device_mesh("cpu", (1,))
-        for module in (*layers, model):
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
-        actual = trained(model, tokens)
-        actual = {name: x.to_local() if x.dim() else x for name, x in actual.items()}
+    policy, mesh = MixedPrecisionPolicy(torch.bfloat16), init_device_mesh("cpu", (1,))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+    actual = {name: x.to_local() if x.dim() else x for name, x in trained(model, tokens).items()}
     assert_all_close({name: actual[name] for name in expected}, expected, 2e-2)
 
 

@@ -13,11 +13,21 @@ class HuggingFaceLM(Loadable):
         super().__init__()
         self.model = model
 
+    @property
+    def ties(self) -> dict[str, str]:  # type: ignore[override]
+        """Those that the wrapped model declares, which a parent's `from_pretrained` would lose."""
+        declared = getattr(self.model, "all_tied_weights_keys", {})
+        return {f"model.{name}": f"model.{source}" for name, source in declared.items()}
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         output = self.model(
             input_ids=x, output_hidden_states=True, use_cache=False, return_dict=True
         )
         return output.hidden_states[-1], output.logits
+
+    def get_input_embeddings(self) -> nn.Module:
+        """PEFT asks this of a model that has tied weights."""
+        return self.model.get_input_embeddings()  # type: ignore[operator]
 
 
 class DummyDecoderOnlyLM(nn.Module):

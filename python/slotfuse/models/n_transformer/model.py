@@ -15,13 +15,12 @@ from slotfuse.models.n_transformer.heads import over_vocabulary
 from slotfuse.models.n_transformer.losses import PFLosses, loss_of_each_row
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.fusion import is_plain, is_watched
-from slotfuse.nn.loading import Loadable
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX, right_padded
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
-class NTransformersModel(Loadable):
+class NTransformersModel(nn.Module):
     """`lm` is any module from tokens ``[B, T]`` to ``(hidden [B, T, d], logits [B, T, V])``."""
 
     def __init__(self, lm: nn.Module, coupler: NTransformerCoupler, losses: PFLosses) -> None:
