@@ -7,7 +7,7 @@ from torch import Tensor
 
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.graph import by_rows, neighbour_sum, unit_rows, unpack
-from slotfuse.torch_internals import in_forward_mode
+from slotfuse.torch_internals import in_dispatch_mode, in_forward_mode, in_function_transform
 
 
 def total_variation(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
@@ -29,24 +29,34 @@ def _terms(degrees: Tensor) -> Tensor:
 
 
 class _Offsets(NamedTuple):
-    """``x_i - x_j`` as ``size * scaled``, so that no square overflows or underflows.
+    """``x_i - x_j`` as ``size * scaled``, so that no square overflows or underflows."""
 
-    Where i and j coincide or are not joined, `size` and `scaled` are 0, and `norm` is 1.
-    """
-
-    size: Tensor  # [B, rows, J], the largest magnitude among the features
+    size: Tensor | float  # [B, rows, J], a power of two near the largest of the features
     scaled: Tensor  # [B, rows, F, J]
-    norm: Tensor  # [B, rows, J], of `scaled`
+    squared: Tensor  # [B, rows, J], the squared length of `scaled`
+    apart: Tensor  # [B, rows, J], whether i and j are joined and do not coincide
 
 
-def _offsets(bits: Tensor, x: Tensor, graphs: slice, rows: slice) -> _Offsets:
+def _offsets(bits: Tensor, x: Tensor, rows: slice, rescale: bool) -> _Offsets:
     # Expanding the square instead would cancel.
-    differences = x[graphs, rows, :, None] - x[graphs].mT.contiguous()[:, None]
-    size = differences.detach().abs().amax(2)
-    coincident = size < torch.finfo(x.dtype).tiny
-    apart = unpack(bits[graphs, rows], x.shape[1], torch.bool) & ~coincident
-    scaled = differences / size.where(apart, torch.inf)[:, :, None]
-    return _Offsets(size.where(apart, 0), scaled, scaled.square().sum(2).where(apart, 1).sqrt())
+    scaled = x[:, rows, :, None] - x.mT.contiguous()[:, None]
+    size: Tensor | float = 1.0
+    if rescale:
+        peak = scaled.detach().abs().amax(2).clamp_min(torch.finfo(x.dtype).tiny)
+        size = peak.log2().floor().exp2()
+        scaled = scaled / size[:, :, None]
+    squared = scaled.square().sum(2)
+    apart = unpack(bits[:, rows], x.shape[1], torch.bool) & (squared != 0)
+    return _Offsets(size, scaled, squared, apart)
+
+
+def _may_be_extreme(x: Tensor) -> bool:
+    """Rescaling doubles the cost, so look whether it is needed wherever looking is free."""
+    traced = torch.compiler.is_compiling() or in_function_transform() or in_dispatch_mode()
+    if traced or torch.jit.is_tracing() or not x.is_cpu:
+        return True
+    magnitude = x.detach().abs()
+    return bool(((magnitude > 2.0**50) | ((magnitude < 2.0**-35) & (magnitude != 0))).any())
 
 
 class _MeanDistance(torch.autograd.Function):
@@ -56,9 +66,11 @@ class _MeanDistance(torch.autograd.Function):
 
     @staticmethod
     def forward(bits: Tensor, terms: Tensor, x: Tensor) -> Tensor:
+        rescale = _may_be_extreme(x)
+
         def tile(graphs: slice, rows: slice) -> Tensor:
-            offsets = _offsets(bits, x, graphs, rows)
-            return (offsets.size * offsets.norm).sum(-1)
+            size, _, squared, apart = _offsets(bits[graphs], x[graphs], rows, rescale)
+            return (size * squared.where(apart, 1).sqrt()).where(apart, 0).sum(-1)
 
         return (by_rows(tile, x, x.shape[1] * x.shape[2]) / terms[:, None]).sum(-1)
 
@@ -69,10 +81,11 @@ class _MeanDistance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor) -> tuple[None, None, Tensor]:
         bits, terms, x = ctx.saved_tensors
+        rescale = _may_be_extreme(x)
 
         def tile(graphs: slice, rows: slice) -> Tensor:
-            offsets = _offsets(bits, x, graphs, rows)
-            return (offsets.scaled / offsets.norm[:, :, None]).sum(-1)
+            _, scaled, squared, apart = _offsets(bits[graphs], x[graphs], rows, rescale)
+            return (scaled * squared.where(apart, torch.inf).rsqrt()[:, :, None]).sum(-1)
 
         directions = by_rows(tile, x, x.shape[1] * x.shape[2])
         return None, None, (2 * d_mean / terms)[:, None, None] * directions
