@@ -124,7 +124,7 @@ setup(
         *(f"slotfuse.triton_kernels.{name}" for name in find_packages("triton_kernels")),
     ],
     package_dir={"slotfuse": "python/slotfuse", "slotfuse.triton_kernels": "triton_kernels"},
-    package_data={"slotfuse": ["py.typed"]},
+    package_data={"slotfuse": ["py.typed", "patching/families/*.json"]},
     ext_modules=[EXTENSION] if CODES else [],
     cmdclass={"build_ext": BuildWithNinja},
 )

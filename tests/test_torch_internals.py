@@ -121,6 +121,20 @@ def test_own_parameters():
     assert bias is None
 
 
+def test_unsaved_buffers():
+    module = nn.Module()
+    module.saved, module.unsaved = (nn.Buffer(torch.ones(1), persistent=p) for p in (True, False))
+    assert torch_internals.unsaved_buffers(module) == {"unsaved"}
+
+
+def test_own_members():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.first = layer.second = nn.Identity()
+    layer.table = nn.Buffer(torch.ones(1))
+    names = "weight", "bias", "first", "second", "table"
+    assert torch_internals.own_members(layer) == {name: getattr(layer, name) for name in names}
+
+
 def test_constant_under_compile():
     @torch_internals.constant_under_compile
     def untraceable():

@@ -156,6 +156,16 @@ class ObservedModule(nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of its own buffers that are left out of the state dict."""
+    return module._non_persistent_buffers_set & module._buffers.keys()
+
+
+def own_members(module: nn.Module) -> dict[str, Any]:
+    """Its children, parameters and buffers by name. Public calls skip None and repeated ones."""
+    return {**module._modules, **module._parameters, **module._buffers}
+
+
 # Compilation
 
 

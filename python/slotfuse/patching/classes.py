@@ -1,15 +1,27 @@
 """Giving a module our methods by changing its class, and nothing else about it."""
 
-from collections.abc import Mapping
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
 from functools import cache
 from inspect import getattr_static
 from types import FunctionType
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, ClassVar, NamedTuple, SupportsIndex
 
 from torch import nn
 
-Recipe = tuple[type, type, frozenset[str], tuple[str, ...]]
-"""Our class, the module's own, the methods replaced, and the attributes attached."""
+from slotfuse.patching.fingerprint import fingerprint, short_hash
+from slotfuse.patching.source import NoSourceError
+
+
+class Recipe(NamedTuple):
+    """All that it takes to make a patched class. Pickled models hold one."""
+
+    ours: type[nn.Module]
+    theirs: type[nn.Module]
+    replaced: frozenset[str]  # the methods of theirs that give way to ours
+    attached: tuple[str, ...]  # the attributes that were added to the instance
+    code: str = ""  # a hash of the replaced methods
 
 
 class Patched:
@@ -19,22 +31,40 @@ class Patched:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle cannot find the class by its name, so it is made again on loading.
-        return _empty_instance, (self._recipe,), self.__getstate__()  # type: ignore[attr-defined]
+        state = self.__getstate__()  # type: ignore[attr-defined]
+        return _empty_instance, (tuple(self._recipe),), state
 
 
-def swap(
-    module: nn.Module, ours: type[nn.Module], replaced: frozenset[str], attached: Mapping[str, Any]
-) -> None:
-    """Make `module` an instance of both its class and `ours`, with our `replaced` methods."""
+_MADE_HERE: set[Recipe] = set()
+
+
+def recipe_for(
+    ours: type[nn.Module], theirs: type[nn.Module], replaced: Iterable[str], attached: Iterable[str]
+) -> Recipe:
+    names = frozenset(replaced)
+    try:
+        code = short_hash([fingerprint(theirs, name) for name in sorted(names)])
+    except NoSourceError:
+        code = "unknown"
+    return Recipe(ours, theirs, names, tuple(attached), code)
+
+
+def swap(module: nn.Module, recipe: Recipe, attached: Mapping[str, Any]) -> None:
+    """Make `module` an instance of both its class and ours."""
     vars(module).update(attached)
-    recipe: Recipe = ours, type(module), replaced, tuple(attached)
-    module.__class__ = _combined(recipe)
+    module.__class__ = _with_own_class(type(module), _patched_class(recipe))
 
 
 def swap_back(module: Any) -> None:
-    _, module.__class__, _, attached = module._recipe
-    for name in attached:
+    for name in module._recipe.attached:
         del vars(module)[name]
+    module.__class__ = _with_own_class(type(module), module._recipe.theirs)
+
+
+def own_class(cls: type[nn.Module]) -> type[nn.Module]:
+    """`cls` without the subclasses that `fully_shard` and parametrizations make at run time."""
+    home = sys.modules[cls.__module__] if cls.__module__.startswith("torch.") else None
+    return cls if home is None or hasattr(home, cls.__name__) else own_class(cls.__bases__[-1])
 
 
 def methods_of(cls: type) -> dict[str, Any]:
@@ -45,15 +75,36 @@ def methods_of(cls: type) -> dict[str, Any]:
     return {name: member for name, member in members.items() if isinstance(member, kinds)}
 
 
-@cache
-def _combined(recipe: Recipe) -> type[nn.Module]:
-    ours, theirs, replaced, _ = recipe
+def _with_own_class(cls: type[nn.Module], new: type[nn.Module]) -> type[nn.Module]:
+    """`cls` with `new` as its `own_class`. PyTorch expects its subclasses to stay outermost."""
+    if own_class(cls) is cls:
+        return new
+    *mixins, inner = cls.__bases__
+    return type(cls.__name__, (*mixins, _with_own_class(inner, new)), dict(vars(cls)))
+
+
+def _patched_class(recipe: Recipe) -> type[nn.Module]:
+    _MADE_HERE.add(recipe)
     # Ours comes first, so each method that is not to be replaced has to be put back in front.
-    shadowed = methods_of(ours).keys() - replaced
-    kept = {name: member for name, member in methods_of(theirs).items() if name in shadowed}
-    members = {**kept, "_recipe": recipe, "__module__": __name__}
-    return type(theirs.__name__, (Patched, ours, theirs), members)
+    shadowed = methods_of(recipe.ours).keys() - recipe.replaced
+    kept = tuple(item for item in methods_of(recipe.theirs).items() if item[0] in shadowed)
+    return _combined(recipe, kept)  # type: ignore[arg-type]
 
 
-def _empty_instance(recipe: Recipe) -> nn.Module:
-    return object.__new__(_combined(recipe))
+@cache
+def _combined(recipe: Recipe, kept: tuple[tuple[str, Any], ...]) -> type[nn.Module]:
+    members = {**dict(kept), "_recipe": recipe, "__module__": __name__}
+    return type(recipe.theirs.__name__, (Patched, recipe.ours, recipe.theirs), members)
+
+
+def _empty_instance(fields: tuple[Any, ...]) -> nn.Module:
+    """What pickle fills. The class that it names may have been edited since the model was saved."""
+    recipe = Recipe(*fields)
+    if recipe in _MADE_HERE or recipe == recipe_for(*recipe[:4]):
+        return object.__new__(_patched_class(recipe))
+    warnings.warn(
+        f"{recipe.theirs.__name__} is not the code that was patched when this model was saved, so "
+        "it is loaded unpatched; call slotfuse.unpatch and then slotfuse.patch on the model",
+        stacklevel=2,
+    )
+    return object.__new__(recipe.theirs)

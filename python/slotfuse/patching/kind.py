@@ -1,4 +1,4 @@
-"""How one class of the originals is described to `patch`."""
+"""How one class of someone else's is described to `patch`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,76 +7,68 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Call:
-    """A call on which a module's own method and ours have to agree."""
-
-    method: str
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    gradients: bool = True  # if not, it runs in evaluation only
-    raises_in_original: bool = False  # so only a mended copy has a result to compare
-    tolerance: float = 3e-4  # relative RMS; float32's own error is some ten times less
+Calls = Mapping[str, tuple[Any, ...]]
+"""From the name of a method to arguments for it."""
 
 
-def call(method: str, *args: Any, **kwargs: Any) -> Call:
-    return Call(method, args, kwargs)
-
-
-def activations(*shape: int) -> Tensor:
-    """An input whose gradient is compared too."""
-    return torch.randn(shape, requires_grad=True)
-
-
-def input_width(layer: nn.Module) -> int:
-    """Of a linear layer, or of the one inside an adapter."""
-    return next(part.in_features for part in layer.modules() if isinstance(part, nn.Linear))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind:
-    """One of the originals' classes, and the class of ours that can act on its instances.
+    """A class of an original model, and the class of ours whose methods can act on its instances.
 
     Attributes:
-        attributes: The submodules, tensors and settings that identify it, separated by spaces.
-        calls: Given a stand-in for the module, the calls that decide. Only the methods that they
-            name, and `helpers`, are replaced; the module keeps any other.
-        helpers: Private methods that those calls exercise.
-        extras: Positional arguments of our methods that the original's lack.
-        config: The dataclass of the settings that `attributes` names as ``cfg``.
-        standalone: False if `attributes` says too little, so that it is looked for only among the
-            children of another kind.
+        ours: The class of ours. Its ``__init__`` never runs on a patched module.
+        parts: The submodules and parameters that our methods use, separated by spaces.
+        settings: Likewise, the buffers and plain attributes.
+        cost: What is slower if the module is left alone. It completes "so ...".
+        probe: Given a stand-in for the module, the calls on which ``force=True`` compares it.
+        original: The name of the authors' class, if it is not that of ours.
+        distinctive: False if `parts` and `settings` are such common names that the module is looked
+            for only directly inside another kind of its family.
+        independent: Methods that no other method of ours calls or copies. If the module has its own
+            version of one, it keeps that and gets the rest of ours.
+        broken: Methods that raise in the original, so that a probe has nothing to compare.
         requires: Children that must have been patched.
-        stubs: Makes a cheap substitute for each child that the probe should not copy.
+        misfits: Any further ways in which a module is built otherwise than ours can take.
+        tables: The values that ours assumes for buffers which the original's ``__init__`` computes.
+        stubs: Makes a cheap substitute for each child that a stand-in should not copy.
         attach: The attributes that our class needs and the original lacks.
         restore: Runs on the module once `unpatch` has given every class back.
-        attempts: More than 1 where rounding alone may, rarely, change a discrete choice.
-        repairs: The original's defects that our class does not have.
+        repairs: From each defect of the original that is gone, to the method that had it.
     """
 
     ours: type[nn.Module]
-    attributes: str
-    calls: Callable[[Any], Iterable[Call]]
-    helpers: tuple[str, ...] = ()
-    extras: tuple[str, ...] = ()
-    config: type | None = None
-    standalone: bool = True
+    parts: str
+    settings: str
+    cost: str
+    probe: Callable[[Any], Calls]
+    original: str = ""
+    distinctive: bool = True
+    independent: tuple[str, ...] = ()
+    broken: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()
+    misfits: Callable[[Any], Iterable[str]] = lambda module: ()
+    tables: Callable[[Any], Mapping[str, Tensor]] = lambda module: {}
     stubs: Mapping[str, Callable[[Any], nn.Module]] = field(default_factory=dict)
     attach: Callable[[Any], Mapping[str, Any]] = lambda module: {}
     restore: Callable[[Any], object] = lambda module: None
-    attempts: int = 1
-    repairs: tuple[str, ...] = ()
+    repairs: Mapping[str, str] = field(default_factory=dict)
 
-    def fits(self, module: nn.Module) -> bool:
-        return own_names(module) >= set(self.attributes.split())
+    @property
+    def name(self) -> str:
+        """The name of the authors' class, under which its fingerprints are recorded."""
+        return self.original or self.ours.__name__
+
+    @property
+    def attributes(self) -> set[str]:
+        return {*self.parts.split(), *self.settings.split()}
 
 
-def own_names(module: nn.Module) -> set[str]:
-    """What `module` holds beyond what every module does. A wrapper does not hold what it wraps."""
-    held = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    return held - _OF_EVERY_MODULE
+def activations(*shape: int) -> Tensor:
+    """An input for a probe, whose gradient is compared too."""
+    return torch.randn(shape, requires_grad=True)
 
 
-_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+def inputs_for(layer: nn.Module, *leading: int) -> Tensor:
+    """`activations` as wide as a linear layer takes them, or the one inside an adapter."""
+    width = next(part.in_features for part in layer.modules() if isinstance(part, nn.Linear))
+    return activations(*leading, width)

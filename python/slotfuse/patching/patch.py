@@ -1,74 +1,91 @@
 """`patch` and `unpatch`."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from slotfuse.backend import current_backend, triton_toolkit
-from slotfuse.nn.fusion import runs_as
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.patching import cdm, conveyer, n_transformer
-from slotfuse.patching.classes import Patched, methods_of, swap, swap_back
-from slotfuse.patching.inspection import overridden_in_subclass, visible_edit
+from slotfuse.patching.classes import Patched, Recipe, own_class, recipe_for, swap, swap_back
+from slotfuse.patching.families import known_versions
+from slotfuse.patching.fingerprint import fingerprint
 from slotfuse.patching.kind import Kind
-from slotfuse.patching.probe import disagreement, probing
+from slotfuse.patching.probe import disagreement
+from slotfuse.patching.recognition import Verdict, candidates, judge
 from slotfuse.patching.report import PatchReport
-from slotfuse.patching.stand_in import StandIns
-from slotfuse.torch_internals import has_hooks
+from slotfuse.patching.wrappers import OutOfReachError, held_methods, put_back
+from slotfuse.torch_internals import has_hooks, unsaved_buffers
 
-KINDS = (*cdm.KINDS, *conveyer.KINDS, *n_transformer.KINDS)
+_ALREADY_OURS = "it already runs slotfuse's code"
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Speed up `model` in place: any part of the three originals, and any `torch.nn.RMSNorm`.
+def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
+    """Speed up `model` in place: any part of a model that slotfuse knows, and `torch.nn.RMSNorm`.
 
-    A module that has the structure of an original's class, and behaves like ours on a small probe,
-    gets our methods. Its parameters, buffers, children and hooks stay the same objects. Any other
-    module is left as it is, and is still called.
+    A module gets our methods if its own are, by their fingerprints, the original's. Its parameters,
+    buffers, children and hooks stay the same objects. Any other module is left as it is and is
+    still called, and the report says why.
+
+    With `force`, a module whose methods differ is patched too if it agrees with ours on a small
+    probe. An edit that the probe does not meet is then lost.
     """
     _check("patch", model)
-    kinds = _recognise(model)
-    with probing():
-        verdicts = _judge(kinds)
+    if not isinstance(force, bool):
+        raise TypeError(f"patch: force must be True or False, got {force!r}")
+    found, read = candidates(model), cache(fingerprint)
+    recipes: Callable[..., Recipe] = cache(recipe_for)
+    verdicts, reasons = {}, {}
+    for module, kinds in reversed(found.items()):  # a parent is judged with its children patched
+        if any(isinstance(module, kind.ours) for kind in kinds):
+            reasons[module] = _ALREADY_OURS
+            continue
+        verdict = verdicts[module] = judge(module, kinds, read)
+        kind, attached = verdict.kind, {} if verdict.obstacles else verdict.kind.attach(module)
+        cls, replaced = own_class(type(module)), frozenset(verdict.replaced)
+        recipe = recipes(kind.ours, cls, replaced, tuple(attached))
+        objections = _objections(module, verdict, recipe, force)
+        if objections:
+            reasons[module] = f"{'; '.join(dict.fromkeys(objections))}, so {kind.cost}"
+        else:
+            _give_our_methods(module, recipe, attached)
+            _hide_tables(module, kind)
 
     report, fused_into_parent = PatchReport(), set[nn.Module]()
     for name, module in model.named_modules():
-        kind, verdict = kinds.get(module), verdicts.get(module)
-        if kind is not None and isinstance(verdict, frozenset):
-            swap(module, kind.ours, verdict, kind.attach(module))
-            report.changed[name] = kind.ours.__name__
-            report.repairs += [repair for repair in kind.repairs if repair not in report.repairs]
-        elif isinstance(verdict, str):
-            report.left_alone[name] = verdict
+        if module in reasons:
+            report.left_alone[name] = reasons[module]
+        elif module in verdicts:
+            report.add_changed(name, verdicts[module])
         elif isinstance(module, nn.RMSNorm) and module not in fused_into_parent:
             _patch_norm(name, module, report)
 
         if module in fused_into_parent and has_hooks(module):
             report.called[name] = "it has a hook, which the fused path would bypass"
-        if kind is not None and isinstance(module, kind.ours):
-            fused_into_parent.update(c for n, c in module.named_children() if n not in kind.stubs)
+        for kind in found.get(module, ()):
+            if isinstance(module, kind.ours):
+                fused_into_parent |= {c for n, c in module.named_children() if n not in kind.stubs}
     return report
 
 
 def unpatch(model: nn.Module) -> list[str]:
     """Give each patched module its own class back, and return their names."""
     _check("unpatch", model)
-    patched: dict[str, Any] = {
-        name: module for name, module in model.named_modules() if isinstance(module, Patched)
+    patched: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, Patched)}
+    held = {name: _held_for_unpatching(name or "the model", m) for name, m in patched.items()}
+    kinds = {
+        module: next((kind for kind in known_versions() if kind.ours is module._recipe.ours), None)
+        for module in patched.values()
     }
     for name, module in patched.items():
-        if Patched not in type(module).__bases__:
-            raise ValueError(
-                f"unpatch: {name or 'the model'} has had its class changed again since it was "
-                "patched; undo that first"
-            )
-    kinds = _recognise(model)
-    for module in patched.values():
         swap_back(module)
-    for module in patched.values():
-        if module in kinds:
-            kinds[module].restore(module)
+        put_back(module, held[name])
+    for module, kind in kinds.items():
+        if kind is not None:
+            _restore_tables(module, kind, model)
+            kind.restore(module)
     return list(patched)
 
 
@@ -77,62 +94,60 @@ def _check(function: str, model: object) -> None:
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _recognise(model: nn.Module) -> dict[nn.Module, Kind]:
-    """The kind of each module that has the structure of one, parents before their children."""
-    kinds: dict[nn.Module, Kind] = {}
-    parts: set[nn.Module] = set()
-    for module in model.modules():
-        candidates = [kind for kind in KINDS if kind.standalone or module in parts]
-        kind = next((kind for kind in candidates if kind.fits(module)), None)
-        if kind is not None and not isinstance(module, nn.RMSNorm):
-            kinds[module] = kind
-            parts.update(child for n, child in module.named_children() if n not in kind.stubs)
-    return kinds
+def _objections(module: nn.Module, verdict: Verdict, recipe: Recipe, force: bool) -> list[str]:
+    """The reasons to leave `module` alone, if there are any."""
+    ours = tuple(kind.ours for kind in known_versions())
+    unpatched = [n for n in verdict.kind.requires if not isinstance(getattr(module, n, None), ours)]
+    obstacles = [*verdict.obstacles, *(f"its {name} was left alone" for name in unpatched)]
+    if obstacles or not (force and verdict.differing):
+        return [*verdict.differing.values(), *obstacles]
+    problem = disagreement(module, verdict.kind, recipe)
+    return [] if problem is None else [*verdict.differing.values(), problem]
 
 
-def _judge(kinds: dict[nn.Module, Kind]) -> dict[nn.Module, frozenset[str] | str]:
-    """For each recognised module, the methods to replace or the reason to leave it alone.
-
-    Children go first, and the stand-ins of those that pass keep our methods. So a probe judges one
-    module's own code, among the parts that it is going to have.
-    """
-    stand_ins = StandIns(kinds)
-    verdicts: dict[nn.Module, frozenset[str] | str] = {}
-    for module, kind in reversed(kinds.items()):
-        if isinstance(module, kind.ours):
-            verdicts[module] = "it already runs slotfuse's code"
-            continue
-        try:
-            verdicts[module] = _verdict(module, kind, stand_ins.of(module))
-        except Exception as error:  # an edited copy may hold anything under the expected names
-            verdicts[module] = f"it could not be probed: {error!r}"
-    return verdicts
+def _give_our_methods(module: nn.Module, recipe: Recipe, attached: Any) -> None:
+    try:
+        held = held_methods(module, recipe.replaced, recipe.ours)
+    except OutOfReachError:
+        held = {}  # whatever holds the original's method goes on calling it
+    swap(module, recipe, attached)
+    put_back(module, held)
 
 
-def _verdict(module: nn.Module, kind: Kind, stand_in: nn.Module) -> frozenset[str] | str:
-    for name in kind.requires:
-        part = stand_in.get_submodule(name)
-        if not any(isinstance(part, other.ours) for other in KINDS):
-            return f"its {name} was left alone"
-    # A copy may lack some of the original's methods. It then simply gains ours.
-    own = methods_of(type(module)).keys()
-    probed = {call.method for call in kind.calls(stand_in)}
-    if not probed & own or "forward" in probed - own:
-        return "it does not have the original's methods"
-    replaced = frozenset(own & {*probed, *kind.helpers})
-    problem = visible_edit(module, kind, replaced)
-    if problem is not None:
-        return problem
-    for _ in range(kind.attempts):
-        calls = [call for call in kind.calls(stand_in) if call.method in replaced]
-        problem = disagreement(stand_in, kind, calls, replaced)
-        if problem is None:
-            # Someone wrote an override for a reason, even if the probe did not meet it.
-            overrides = {name for name in replaced if overridden_in_subclass(type(module), name)}
-            replaced -= overrides - {"forward"}
-            swap(stand_in, kind.ours, replaced, kind.attach(stand_in))
-            return replaced
-    return str(problem)
+def _hide_tables(module: nn.Module, kind: Kind) -> None:
+    """Make them plain attributes, as ours are. Loaders leave buffers like these without values."""
+    for name in unsaved_buffers(module) & kind.tables(module).keys():
+        table = getattr(module, name)
+        delattr(module, name)
+        setattr(module, name, table)
+
+
+def _restore_tables(module: nn.Module, kind: Kind, model: nn.Module) -> None:
+    """Make them buffers again, with values, and where the model has been moved or cast to."""
+    own_weight, any_weight = (next(owner.parameters(), None) for owner in (module, model))
+    for name, fresh in kind.tables(module).items():
+        if name in vars(module):
+            table = vars(module).pop(name)
+            table = fresh if table.is_meta else table
+            if own_weight is not None and table.is_floating_point():
+                table = table.to(own_weight.dtype)
+            table = table if any_weight is None else table.to(any_weight.device)
+            module.register_buffer(name, table, persistent=False)
+
+
+def _held_for_unpatching(name: str, module: Any) -> dict[str, Any]:
+    """Raises, before anything has changed, if `module` would not work once it is unpatched."""
+    if Patched not in own_class(type(module)).__bases__:
+        raise ValueError(
+            f"unpatch: {name} has had its class changed again since it was patched; undo that first"
+        )
+    try:
+        return held_methods(module, module._recipe.replaced, module._recipe.theirs)
+    except OutOfReachError:
+        raise ValueError(
+            f"unpatch: {name} has a wrapper that keeps one of slotfuse's methods in a global "
+            "variable; remove the wrapper first"
+        ) from None
 
 
 def _patch_norm(name: str, norm: nn.RMSNorm, report: PatchReport) -> None:
@@ -140,11 +155,11 @@ def _patch_norm(name: str, norm: nn.RMSNorm, report: PatchReport) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     faster = current_backend() == "kernel" or (device.type == "cuda" and not triton_toolkit(device))
     if isinstance(norm, RMSNorm):
-        report.left_alone[name] = "it already runs slotfuse's code"
-    elif not runs_as(norm, nn.RMSNorm):
+        report.left_alone[name] = _ALREADY_OURS
+    elif type(norm).forward is not nn.RMSNorm.forward:
         report.left_alone[name] = "its forward is not that of torch.nn.RMSNorm"
     elif not faster:
         report.left_alone[name] = "PyTorch's RMSNorm is as fast without a GPU that Triton can use"
     else:
-        swap(norm, RMSNorm, frozenset(["forward"]), {})
+        _give_our_methods(norm, recipe_for(RMSNorm, own_class(type(norm)), ["forward"], ()), {})
         report.changed[name] = RMSNorm.__name__

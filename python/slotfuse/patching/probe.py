@@ -1,109 +1,112 @@
-"""The numerical probe: a stand-in runs with its own methods and with ours."""
+"""The probe behind ``force=True``: a stand-in for a module runs with its methods and with ours."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from slotfuse.backend import use_backend
-from slotfuse.models.decoding import seeded
-from slotfuse.patching.classes import swap, swap_back
-from slotfuse.patching.kind import Call, Kind, own_names
+from slotfuse.patching.classes import Recipe, swap
+from slotfuse.patching.kind import Kind
+from slotfuse.torch_internals import own_members
 
-CPU = torch.device("cpu")
-
-# A gradient far below the largest is rounding noise, so errors count against this much of that.
+# Relative to a tensor's norm. The error of float32 itself is some ten times less.
+_TOLERANCE = 3e-4
+# A tensor far smaller than the largest is rounding noise, and is judged by this much of that.
 _NOISE_FLOOR = 1e-2
 
 
-class Outcome(NamedTuple):
-    outputs: list[Any]
-    gradients: list[Tensor | None]
+def disagreement(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
+    """How `module` differs from what `recipe` would make of it, in training or in eval mode."""
+    for name in sorted(recipe.replaced & vars(recipe.theirs).keys()):
+        theirs, ours = (_parameters(cls, name) for cls in (recipe.theirs, recipe.ours))
+        if theirs != ours[: len(theirs)]:
+            return f"its {name} takes other arguments than ours"
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        use_backend("reference"),
+    ):
+        try:
+            return _compare(module, kind, recipe)
+        except Exception as error:  # the user's code may raise anything
+            return f"the probe fails with {type(error).__name__}: {error}".partition("\n")[0]
 
 
-@contextmanager
-def probing() -> Iterator[None]:
-    """The same conditions whatever the caller has set up, whose random state is left alone."""
-    dtype, onednn = torch.get_default_dtype(), torch.backends.mkldnn.enabled
-    torch.set_default_dtype(torch.float32)
-    # oneDNN may have been allowed to round float32 products to bfloat16.
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        with (
-            seeded(0, CPU),
-            CPU,
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            use_backend("reference"),
-        ):
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        torch.backends.mkldnn.enabled = onednn
-
-
-def disagreement(
-    stand_in: nn.Module, kind: Kind, calls: Sequence[Call], replaced: frozenset[str]
-) -> str | None:
-    """How our methods differ from the stand-in's: in training, with gradients, or in evaluation."""
-    for call in calls:
-        for training in (True, False) if call.gradients else (False,):
-            problem = _compare(stand_in, kind, call, replaced, training)
-            if problem is not None:
-                return f"its {call.method} {problem}"
+def _compare(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
+    torch.default_generator.manual_seed(0)
+    plain = _stand_in(module, kind.stubs, {})
+    calls = kind.probe(plain)
+    patched = copy.copy(plain)
+    swap(patched, recipe, kind.attach(patched))
+    for name in sorted(calls.keys() & recipe.replaced):
+        for training in (True, False):
+            try:
+                expected = _run(plain, name, calls[name], training)
+            except Exception:
+                if name in kind.broken:
+                    continue
+                raise
+            actual = _run(patched, name, calls[name], training)
+            for what in ("results", "gradients"):
+                if not _agree(actual[what], expected[what]):
+                    return f"its {name} gives other {what} than ours on the probe"
     return None
 
 
-def _compare(
-    stand_in: nn.Module, kind: Kind, call: Call, replaced: frozenset[str], training: bool
-) -> str | None:
-    state = _state(stand_in)
-    try:
-        expected = _run(stand_in, call, training)
-    except Exception as error:  # the user's code may raise anything
-        return None if call.raises_in_original else f"fails on the probe with {_brief(error)}"
-    changed = [name for name, mark in _state(stand_in).items() if state.get(name) != mark]
-    if changed:
-        return f"changes {', '.join(sorted(changed))}, which the original's does not"
+def _stand_in(module: nn.Module, stubs: Mapping[str, Any], made: dict[int, Any]) -> nn.Module:
+    """A copy of `module` on the CPU, without hooks, so that the real one is never run.
 
-    swap(stand_in, kind.ours, replaced, kind.attach(stand_in))
-    try:
-        actual = _run(stand_in, call, training)
-    except Exception as error:
-        return f"has no fused form for this module: {_brief(error)}"
-    finally:
-        swap_back(stand_in)
-
-    if len(actual.outputs) != len(expected.outputs):
-        return "returns other values than the original's"
-    outputs = zip(actual.outputs, expected.outputs, strict=True)
-    if not all(_agree(*pair, call.tolerance) for pair in outputs):
-        return "gives other results than the original's"
-    if not _gradients_agree(actual.gradients, expected.gradients, call.tolerance):
-        return "gives other gradients than the original's"
-    return None
+    Its parameters are random. The real ones may be sharded, in half precision or on the meta
+    device, and an initial value of 0 or 1 would hide whatever is done with it.
+    """
+    stand_in = object.__new__(type(module))
+    nn.Module.__init__(stand_in)
+    for name, value in vars(module).items():
+        if name not in vars(stand_in) and not hasattr(type(module), name):
+            vars(stand_in)[name] = value if callable(value) else copy.copy(value)
+    for name, member in own_members(module).items():
+        if name in stubs:
+            made[id(member)] = stubs[name](module)
+        elif id(member) not in made:
+            is_module = isinstance(member, nn.Module)
+            made[id(member)] = _stand_in(member, {}, made) if is_module else _values(member)
+        setattr(stand_in, name, made[id(member)])
+    return stand_in
 
 
-def _run(module: nn.Module, call: Call, training: bool) -> Outcome:
-    inputs = [x for x in _leaves((call.args, call.kwargs)) if _is_tracked(x)]
-    inputs += module.parameters()
-    module.train(training)
-    with seeded(1, CPU), torch.set_grad_enabled(training):
-        outputs = list(_leaves(getattr(module, call.method)(*call.args, **call.kwargs)))
-    tracked = {place: x for place, x in enumerate(outputs) if training and _is_tracked(x)}
-    directions = [
-        torch.randn(x.shape, generator=torch.Generator().manual_seed(place))
-        for place, x in tracked.items()
-    ]
-    torch.autograd.backward(list(tracked.values()), directions)
-    gradients = [x.grad for x in inputs]
-    for x in inputs:
-        x.grad = None
-    return Outcome(outputs, gradients)
+def _values(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    if isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
+        return nn.Parameter(torch.randn(tensor.shape) * tensor.shape[-1] ** -0.5)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(0.2 + torch.rand(tensor.shape))  # safe as a bias and as a scale
+    dtype = torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype
+    values = 1 + torch.rand(tensor.shape) if tensor.is_meta else tensor.detach()
+    return nn.Buffer(values.to("cpu", dtype, copy=True))
+
+
+def _run(module: nn.Module, method: str, args: Any, training: bool) -> dict[str, list[Any]]:
+    torch.default_generator.manual_seed(1)
+    with torch.set_grad_enabled(training):
+        results = list(_leaves(getattr(module.train(training), method)(*args)))
+    inputs, outputs = (
+        [x for x in values if isinstance(x, Tensor) and x.requires_grad and training]
+        for values in ([*_leaves(args), *module.parameters()], results)
+    )
+    if not outputs:
+        return {"results": results, "gradients": []}
+    torch.default_generator.manual_seed(2)
+    directions = [torch.randn(output.shape) for output in outputs]
+    gradients = torch.autograd.grad(outputs, inputs, directions, materialize_grads=True)
+    return {"results": results, "gradients": list(gradients)}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -112,57 +115,27 @@ def _leaves(value: Any) -> Iterator[Any]:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         value = [(key, value[key]) for key in sorted(value)]
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(item)
     else:
         yield value
 
 
-def _is_tracked(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+def _agree(actual: list[Any], expected: list[Any]) -> bool:
+    sizes = [x.detach().double().norm() for x in expected if isinstance(x, Tensor)]
+    floor = _NOISE_FLOOR * max((size for size in sizes if size.isfinite()), default=0)
+
+    def same(ours: Any, theirs: Any) -> bool:
+        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+            return type(ours) is type(theirs) and ours == theirs
+        ours, theirs = ours.detach().double(), theirs.detach().double()
+        allowed = _TOLERANCE * max(theirs.norm(), floor)
+        return ours.shape == theirs.shape and bool((ours - theirs).norm() <= allowed)
+
+    return len(actual) == len(expected) and all(map(same, actual, expected))
 
 
-def _agree(actual: Any, expected: Any, tolerance: float) -> bool:
-    if isinstance(actual, float) and isinstance(expected, float):
-        return abs(actual - expected) <= tolerance * max(abs(expected), 1)
-    if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
-        return type(actual) is type(expected) and actual == expected
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    if not expected.is_floating_point():
-        return torch.equal(actual, expected)
-    return _size(actual - expected) <= tolerance * max(_size(expected), _NOISE_FLOOR)
-
-
-def _gradients_agree(
-    actual: Sequence[Tensor | None], expected: Sequence[Tensor | None], tolerance: float
-) -> bool:
-    sizes = [_size(gradient) for gradient in expected]
-    floor = _NOISE_FLOOR * max(sizes, default=0)
-    for ours, theirs, size in zip(actual, expected, sizes, strict=True):
-        error = _size(ours) + size if ours is None or theirs is None else _size(ours - theirs)
-        if not error <= tolerance * max(size, floor):
-            return False
-    return True
-
-
-def _size(x: Tensor | None) -> float:
-    return 0.0 if x is None else float(x.detach().norm())
-
-
-def _state(module: nn.Module) -> dict[str, tuple[Any, ...]]:
-    """A mark of each attribute, which changes if it is assigned, written to or appended to."""
-    values = {name: getattr(module, name) for name in own_names(module)}
-    return {
-        name: (
-            value if isinstance(value, (int, float)) else id(value),
-            value._version if isinstance(value, Tensor) else None,
-            len(value) if isinstance(value, (list, dict, set)) else None,
-        )
-        for name, value in values.items()
-    }
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
+def _parameters(cls: type, method: str) -> list[tuple[str, object]]:
+    parameters = inspect.signature(getattr(cls, method)).parameters.values()
+    return [(parameter.name, parameter.default) for parameter in parameters]

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from slotfuse.patching.recognition import Verdict
+
 
 @dataclass(repr=False)
 class PatchReport:
@@ -12,17 +14,31 @@ class PatchReport:
     left_alone: dict[str, str] = field(default_factory=dict)  # to the reason
     called: dict[str, str] = field(default_factory=dict)  # instead of being fused, to the reason
     repairs: list[str] = field(default_factory=list)  # defects of the original that are now gone
+    kept: dict[str, str] = field(default_factory=dict)  # methods of changed modules, to the reason
+    forced: dict[str, str] = field(default_factory=dict)  # changed modules, to how they differed
+
+    def add_changed(self, name: str, verdict: Verdict) -> None:
+        self.changed[name] = verdict.kind.ours.__name__
+        if verdict.differing:
+            self.forced[name] = "; ".join(dict.fromkeys(verdict.differing.values()))
+        for method, reason in verdict.kept.items():
+            self.kept[f"{name}.{method}".lstrip(".")] = f"{reason}, so it runs as it is written"
+        for repair, method in verdict.kind.repairs.items():
+            if method not in verdict.kept and repair not in self.repairs:
+                self.repairs.append(repair)
 
     def __repr__(self) -> str:
         sections = {
             "Changed": _rows(self.changed),
+            "Changed by force, which drops any edit that the probe missed": _rows(self.forced),
+            "Methods kept, without slotfuse's speed": _rows(self.kept),
             "Left alone": _rows(self.left_alone),
             "Still called as modules, which is slower": _rows(self.called),
             "Repaired": self.repairs,
         }
         lines = [f"slotfuse.patch changed {len(self.changed)} modules."]
         if not any(sections.values()):
-            lines.append("It found no part of CDM, Conveyer or the N-Transformer, and no RMSNorm.")
+            lines.append("It found no part of a model that it knows, and no torch.nn.RMSNorm.")
         for title, rows in sections.items():
             if rows:
                 lines += [f"{title}:", *(f"  {row}" for row in rows)]

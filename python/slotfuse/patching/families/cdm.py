@@ -1,0 +1,133 @@
+"""The classes of CDM."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from slotfuse.models import cdm
+from slotfuse.patching.kind import Calls, Kind, activations, inputs_for
+
+_PROJECTIONS = "q_proj k_proj v_proj o_proj"
+_HEADS = "n_heads n_kv_heads d_head n_rep"
+_BUILDS_SLOTS = "its block builds every token's slots, and generation runs without a cache"
+
+
+def _length(rope: Any) -> int:
+    return min(rope.cos.shape[2], 5)
+
+
+def _rope(rope: Any) -> Calls:
+    x = activations(2, 2, _length(rope), 2 * rope.cos.shape[3])
+    return {"forward": (x,), "forward_at": (x[:, :, :1], _length(rope) - 1)}
+
+
+def _self_attention(attention: Any) -> Calls:
+    x = inputs_for(attention.q_proj, 2, _length(attention.rope))
+    past = [activations(2, attention.n_kv_heads, 3, attention.d_head) for _ in "kv"]
+    return {"forward": (x,), "forward_cached": (x[:, :1], past, x.shape[1] - 1)}
+
+
+def _memory(memory: Any) -> Calls:
+    h = activations(2, 5, memory.d)
+    return {"forward": (h,), "step": (h[:, 0], activations(2, memory.K, memory.d))}
+
+
+def _other_shapes(memory: Any) -> Iterator[str]:
+    """The original would broadcast these."""
+    widths = [part.out_features for part in memory.eta.modules() if isinstance(part, nn.Linear)]
+    if widths[-1:] != [1]:
+        yield "its eta is not one number for each token"
+    if memory.slot_init.shape != (memory.K, memory.d):
+        yield "its slot_init is not one row for each slot"
+
+
+def _block(block: Any) -> Calls:
+    slots, width = block.cdm.slot_init.shape
+    x = activations(2, _length(block.self_attn.rope), width)
+    return {"forward": (x,), "forward_step": (x[:, :1], activations(2, slots, width), None, 0)}
+
+
+def _model(model: Any) -> Calls:
+    return {"forward": (torch.randint(model.cfg.vocab_size, (2, min(model.cfg.max_len, 5))),)}
+
+
+def _match_tables(attention: Any) -> None:
+    """Ours keep float32 tables through a cast, which the original's attention cannot take."""
+    dtype = next(attention.parameters()).dtype
+    if dtype.is_floating_point:
+        attention.rope.to(dtype)
+
+
+KINDS = (
+    Kind(
+        cdm.RoPE,
+        parts="",
+        settings="cos sin",
+        cost="queries and keys are rotated in many launches, and generation runs without a cache",
+        probe=_rope,
+        distinctive=False,
+    ),
+    Kind(
+        cdm.CausalSelfAttention,
+        parts=f"{_PROJECTIONS} rope",
+        settings=_HEADS,
+        cost="its block's projections run one by one, and generation runs without a cache",
+        probe=_self_attention,
+        restore=_match_tables,
+    ),
+    Kind(
+        cdm.SlotCrossAttention,
+        parts=_PROJECTIONS,
+        settings=f"{_HEADS} scale",
+        cost=_BUILDS_SLOTS,
+        probe=lambda m: {"forward": (inputs_for(m.q_proj, 2, 3), inputs_for(m.k_proj, 2, 3, 4))},
+    ),
+    Kind(
+        cdm.CompetitiveDockingMemory,
+        parts="route eta write_proj slot_init",
+        settings="K d",
+        cost=f"its scan is a Python loop over the tokens, {_BUILDS_SLOTS}",
+        probe=_memory,
+        misfits=_other_shapes,
+    ),
+    Kind(
+        cdm.FFN,
+        parts="gate up down dropout",
+        settings="",
+        cost="its projections and its activation run one by one",
+        probe=lambda ffn: {"forward": (inputs_for(ffn.gate, 2, 5),)},
+        distinctive=False,
+    ),
+    Kind(
+        cdm.CDMBlockV2,
+        parts="cdm self_attn slot_xattn ffn norm_sa norm_sx norm_cdm norm_ff dropout",
+        settings="",
+        cost="it builds every token's slots, and generation runs without a cache",
+        probe=_block,
+    ),
+    Kind(
+        cdm.CDMLanguageModelV2,
+        parts="embed blocks norm head",
+        settings="cfg",
+        cost="it has neither the fused loss behind targets= nor slotfuse's cached generation",
+        probe=_model,
+        independent=(
+            "generate",
+            "generate_fast",
+            "generate_with_slots",
+            "param_count",
+            "_init_weights",
+        ),
+        repairs=dict.fromkeys(
+            [
+                "CDM: generate_fast no longer drops the last prompt token's write, and equals "
+                "generate",
+                "CDM: generate_fast slides its window past max_len instead of crashing",
+                "CDM: generate_fast(max_new=0) adds no token",
+            ],
+            "generate_fast",
+        ),
+    ),
+)
