@@ -3,19 +3,21 @@ VENV ?= .venv
 # More requirements for the environment, such as PINS="torch==2.11.0".
 PINS ?=
 SELECTION ?= full
+# For `make report` and `make sweep`: the seconds that they may take, and more options.
+BUDGET ?= 480
+ARGS ?=
 OLDEST := torch==2.11.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint report sweep bench
 
 demo: $(READY)
 	$(BIN)/slotfuse train cdm
 
 test: lint
 	$(PYTEST)
-	$(BIN)/pytest bench --selection tiny
 
 test-full: test
 	$(PYTEST) -m slow
@@ -30,8 +32,15 @@ lint: $(READY)
 	cp -Rp python/slotfuse build/typed/ && cp -Rp triton_kernels build/typed/slotfuse/
 	$(BIN)/mypy build/typed/slotfuse
 
+# These two use the active environment, and need no network.
+report:
+	$(PYTHON) -m bench --install --selection $(SELECTION) --budget $(BUDGET) $(ARGS)
+
+sweep:
+	$(PYTHON) -m bench --install --selection $(SELECTION) --budget $(BUDGET) --sweep $(ARGS)
+
 bench: $(READY)
-	$(BIN)/pytest bench --selection $(SELECTION)
+	$(BIN)/python -m bench --selection $(SELECTION) --budget inf --fresh --no-tests $(ARGS)
 
 $(READY): pyproject.toml setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)

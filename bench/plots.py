@@ -1,26 +1,33 @@
-"""A sweep as a picture."""
+"""The curves as one picture. Only this file needs matplotlib."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
+from bench.figures import METRICS, figure, time_metric
 
-def plot_sweep(rows, metrics, path):
-    """A log-log panel for each of the two `metrics`, which map to their labels."""
+
+def plot_curves(curves, path):
+    """A line of two log-log panels, time and memory, for each list of rows in `curves`."""
+    picture = Figure(figsize=(10, 3 * len(curves)), layout="constrained")
+    for rows, panels in zip(curves, picture.subplots(len(curves), 2, squeeze=False), strict=True):
+        metrics = time_metric(rows[0], "slotfuse"), "peak_bytes"
+        for panel, metric in zip(panels, metrics, strict=True):
+            _draw(panel, rows, metric)
+        if panels[0].lines:
+            panels[0].legend(frameon=False)
+    picture.savefig(path, dpi=80)
+
+
+def _draw(panel, rows, metric):
     axis = rows[0]["axis"]
     sizes = [row["sizes"][axis] for row in rows]
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for panel, (metric, label) in zip(figure.subplots(1, 2), metrics.items(), strict=True):
-        for index, name in enumerate(rows[0]["contenders"]):
-            values = [row["contenders"].get(name, {}).get(metric) for row in rows]
-            points = [(size, value) for size, value in zip(sizes, values, strict=True) if value]
-            if points:
-                panel.loglog(*zip(*points, strict=True), "o-", color=f"C{index}", label=name)
-        panel.set(xlabel=axis, title=label)
-        panel.set_xticks(sizes, map(str, sizes))
-        panel.xaxis.set_minor_locator(NullLocator())
-        panel.yaxis.set_major_formatter(EngFormatter("B" if metric == "peak_bytes" else "s"))
-        panel.grid(alpha=0.3)
-    if figure.axes[0].lines:
-        figure.axes[0].legend(frameon=False)
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=80)
+    for index, name in enumerate(rows[0]["contenders"]):
+        values = [figure(row, name, metric) for row in rows]
+        points = [(size, value) for size, value in zip(sizes, values, strict=True) if value]
+        if points:
+            panel.loglog(*zip(*points, strict=True), "o-", color=f"C{index}", label=name)
+    panel.set(xlabel=axis, title=f"{rows[0]['workload']}: {METRICS[metric].lower()}")
+    panel.set_xticks(sizes, map(str, sizes))
+    panel.xaxis.set_minor_locator(NullLocator())
+    panel.yaxis.set_major_formatter(EngFormatter("B" if metric == "peak_bytes" else "s"))
+    panel.grid(alpha=0.3)

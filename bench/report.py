@@ -1,115 +1,151 @@
-"""From a run's JSON file to its Markdown page and the README's headline table.
+"""From a results file to its Markdown page and the README's headline table.
 
-`python -m bench.report` does that again for the files in bench/results/.
+`python -m bench.report` draws those again for the files in bench/results/. Given a results file
+from another folder or machine, it publishes that one there first.
 """
 
-import json
+import argparse
 import re
+import shutil
+import tempfile
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-from bench.plots import plot_sweep
-from bench.rows import CAPTURED, COMPILED, HOST, MAIN, SWEEP, UNTUNED
+from bench import PUBLISHED, ROOT, SCRATCH, progress, sweep
+from bench.figures import (
+    METRICS,
+    figure,
+    measured_rows,
+    rivals,
+    show,
+    show_ratio,
+    speed_up,
+    table,
+    time_metric,
+    verdict,
+)
+from bench.plan import CHECK, sizes_of, title
+from bench.results import Results
+from bench.rows import CAPTURED, COMPILED, CURVES, HOST, MAIN, UNTUNED
 
-ROOT = Path(__file__).resolve().parent.parent
-RESULTS, SCRATCH = ROOT / "bench" / "results", ROOT / "build" / "bench"
 _HEADLINE = re.compile(r"(<!-- headline:start -->).*?(<!-- headline:end -->)", re.DOTALL)
 
-METRICS = {
-    "kernel_s": "Kernel time",
-    "wall_s": "Wall time",
-    "launches": "Launches",
-    "peak_bytes": "Peak memory",
-    "copy_share": "Share of copy rate",
-    "tokens_per_s": "Tokens/s",
-}
-_HIGHER_IS_BETTER = ("copy_share", "tokens_per_s")
-_UNITS = {
-    "kernel_s": {"s": 1, "ms": 1e-3, "µs": 1e-6},
-    "wall_s": {"s": 1, "ms": 1e-3, "µs": 1e-6},
-    "peak_bytes": {"GB": 1e9, "MB": 1e6, "kB": 1e3},
-}
+
+def file_name(identity):
+    words = [identity["device"], identity["selection"].replace("full", "")]
+    words.append("sweep" if identity["sweep"] else "")
+    return "-".join(re.findall(r"[a-z0-9]+", " ".join(words).lower())) + ".jsonl"
 
 
-def save(run, publish):
-    """Write the run and its page, and return the page's path. Only `publish` touches results/."""
-    name = re.sub(r"[^a-z0-9]+", "-", run["device"].lower()).strip("-")
-    path = RESULTS / f"{name}.json" if publish else SCRATCH / f"{name}-{run['selection']}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
-    write_page(path)
-    if publish:
-        update_readme(ROOT / "README.md", RESULTS)
-    return path.with_suffix(".md")
+def set_aside(path, reason):
+    """Move a results file out of the way, if there is one. Nothing measured is ever deleted."""
+    if path.exists():
+        SCRATCH.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="earlier-", dir=SCRATCH)
+        print(f"Moved {path} to {shutil.move(path, folder)}, because {reason}.")
 
 
-def load(path):
-    return json.loads(path.read_text(encoding="utf-8"))
+def publish(path, published=PUBLISHED):
+    identity = Results(path).identity
+    if identity["sweep"] or identity["selection"] != "full":
+        raise ValueError(f"{path} is not from the full selection, so it cannot be published")
+    target = published / file_name(identity)
+    if target.exists() and target.samefile(path):
+        return
+    if target.exists() and not path.read_bytes().startswith(target.read_bytes()):
+        set_aside(target, f"{path} replaces it")
+    shutil.copyfile(path, target)
 
 
-def update_readme(readme, results):
+def update_readme(readme=ROOT / "README.md", published=PUBLISHED):
     """The headline is that of the latest GPU run, or of the latest run if none had a GPU."""
-    runs = {path: load(path) for path in sorted(results.glob("*.json"))}
-    path = max(runs, key=lambda path: (runs[path]["gpu"], runs[path]["date"]))
-    link = path.with_suffix(".md").relative_to(readme.parent).as_posix()
-    note = f"Measured on {runs[path]['device']}. {_what_ran(runs[path])} [Full report]({link})."
-    block = f"\n{headline(runs[path])}\n\n{note}\n"
+    everything = [Results(path) for path in sorted(published.glob("*.jsonl"))]
+    results = max(everything, key=lambda each: (each.header["gpu"], each.runs[-1]["date"]))
+    link = results.path.with_suffix(".md").relative_to(readme.parent).as_posix()
+    sentences = [f"Measured on {results.identity['device']}.", _what_ran(results)]
+    note = " ".join(filter(None, [*sentences, progress.status(results), f"[Full report]({link})."]))
+    block = f"\n{headline(results)}\n\n{note}\n"
     text, found = _HEADLINE.subn(lambda m: m[1] + block + m[2], readme.read_text(encoding="utf-8"))
     if not found:
         raise ValueError(f"{readme} lacks <!-- headline:start --> and <!-- headline:end -->")
     readme.write_text(text, encoding="utf-8")
 
 
-def headline(run):
-    rows = [row for row in run["rows"] if row["headline"]] or run["rows"]
+def summary(results):
+    """What a run prints last."""
+    parts = [*progress.failure_table(results), progress.stages(results)]
+    parts.append(sweep.best(results) if results.identity["sweep"] else headline(results))
+    if progress.open_jobs(results):
+        parts.append("Run the same command again to continue, or pass the file to --resume.")
+    return "\n\n".join(filter(None, [*parts, progress.status(results)]))
+
+
+def headline(results):
+    rows = measured_rows(results)
     header = ["Work", "slotfuse", "Fastest other", "Speed-up", "Peak memory"]
-    return _table(header, map(_headline_cells, rows))
+    return table(header, map(_headline_cells, [row for row in rows if row["headline"]] or rows))
 
 
 def _headline_cells(row):
     """Our fastest variant beside the fastest other. The memory is that of eager mode."""
-    metric = _time_metric(row)
-    ours = min(
-        (name for name in ("slotfuse", CAPTURED, COMPILED) if _get(row, name, metric)),
-        key=lambda name: _get(row, name, metric),
-        default="slotfuse",
-    )
-    rival = _best(_others(row, metric), metric)
-    our_time, their_time = _get(row, ours, metric), _get(row, rival, metric)
-    peaks = [show("peak_bytes", _get(row, name, "peak_bytes")) for name in ("slotfuse", rival)]
+    variants = [name for name in ("slotfuse", CAPTURED, COMPILED) if figure(row, name, "wall_s")]
+    if not variants:
+        failed = figure(row, "slotfuse", "failed")
+        return [title(row), "**failed**" if failed else "not reached", "", "", ""]
+    ours = min(variants, key=lambda name: figure(row, name, "wall_s"))
+    rival = min(rivals(row), key=lambda name: speed_up(row, name, ours), default=None)
+    metric = time_metric(row, ours, rival or ours)
+    clock = " wall" if metric != time_metric(row, ours) else ""
+    peaks = [show("peak_bytes", figure(row, name, "peak_bytes")) for name in ("slotfuse", rival)]
+    other = f"{show(metric, figure(row, rival, metric))}{clock} ({rival})" if rival else "none ran"
+    if any(not has for name, has in row["contenders"].items() if not name.startswith("slotfuse")):
+        other += "; some not reached"
     return [
         title(row),
-        show(metric, our_time) + ours.removeprefix("slotfuse"),
-        f"{show(metric, their_time)} ({rival})" if rival else "none ran",
-        _ratio(their_time, our_time),
+        show(metric, figure(row, ours, metric)) + clock + ours.removeprefix("slotfuse"),
+        other,
+        show_ratio(speed_up(row, rival, ours)),
         " against ".join(peaks) if all(peaks) else peaks[0],
     ]
 
 
-def write_page(path):
-    run = load(path)
-    versions = ", ".join(f"{name} {number}" for name, number in run["versions"].items())
+def write_page(results):
     parts = [
-        f"# Benchmarks on {run['device']}",
-        f"Generated from [{path.name}]({path.name}): selection `{run['selection']}`, "
-        f"backend `{run['backend']}`, commit `{run['commit']}`, {run['date']}; {versions}. "
-        f"A copy moved {run['copy_bytes_per_s'] / 1e9:,.0f} GB/s.",
-        f"{_what_ran(run)} A speed-up is a contender's time divided by slotfuse's, and a loss is "
-        "in bold. [The method](../../docs/benchmarks.md) explains the rest.",
-        *_section("Targets", _targets(run)),
-        *_section("Losses", _losses(run)),
+        f"# {'Tile sweep' if results.identity['sweep'] else 'Report'} on "
+        + results.identity["device"],
+        progress.status(results),
+        _provenance(results),
+        progress.stages(results),
+        *_section("Failures", progress.failure_table(results)),
     ]
-    for section in (MAIN, HOST, UNTUNED):
-        rows = [row for row in run["rows"] if row["section"] == section]
-        parts += _section(section, [part for group in _groups(rows) for part in _workload(group)])
-    sweeps = _groups([row for row in run["rows"] if row["section"] == SWEEP])
-    parts += _section(SWEEP, [part for rows in sweeps for part in _sweep(rows, path)])
-    path.with_suffix(".md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    if results.identity["sweep"]:
+        parts += _section("Best settings", [sweep.best(results)])
+        parts += _section("Every candidate", sweep.every_candidate(results))
+    else:
+        parts += _section("Absent", progress.absences(results))
+        parts += _benchmarks(results)
+        parts += _section(f"`{CHECK}`", progress.check_output(results))
+    page = results.path.with_suffix(".md")
+    page.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
+    return page
 
 
-def _what_ran(run):
-    if run["gpu"]:
-        return "Ops are compared by kernel time, and models by wall time."
+def _provenance(results):
+    identity, last, name = results.identity, results.runs[-1], results.path.name
+    versions = ", ".join(f"{package} {number}" for package, number in results.versions.items())
+    runs = f"{len(results.runs)} runs, the last on " if len(results.runs) > 1 else ""
+    return (
+        f"Generated from [{name}]({name}): selection `{identity['selection']}`, backend "
+        f"`{identity['backend']}`, code `{identity['code']}`, commit `{last['commit']}`, "
+        f"{runs}{last['date']}; {versions}. "
+        f"A copy moved {last['copy_bytes_per_s'] / 1e9:,.0f} GB/s."
+    )
+
+
+def _what_ran(results):
+    if results.header["gpu"]:
+        return "Ops are compared by kernel time unless marked wall, and models by wall time."
     return "These are wall times of the PyTorch fallbacks on a CPU: no GPU kernel ran."
 
 
@@ -117,172 +153,121 @@ def _section(heading, parts):
     return [f"## {heading}", *parts] if parts else []
 
 
-def _groups(rows):
+def _benchmarks(results):
+    rows = measured_rows(results)
+    reached = [row for row in rows if any(row["contenders"].values())]
+    method = (
+        f"{_what_ran(results)} A speed-up is a contender's time divided by slotfuse's, and a loss "
+        "is in bold. [The method](../../docs/benchmarks.md) explains the rest."
+    )
+    parts = _section("Headline", [method, headline(results)])
+    parts += _section("Targets", _targets(rows, results.header["gpu"]))
+    parts += _section("Losses", _losses(rows))
+    for section in (MAIN, HOST, UNTUNED):
+        parts += _section(section, [x for group in _groups(reached, section) for x in _rows(group)])
+    return parts + _section(CURVES, _curves(_groups(reached, CURVES), results.path))
+
+
+def _groups(rows, section):
+    rows = [row for row in rows if row["section"] == section]
     return [list(group) for _, group in groupby(rows, lambda row: (row["workload"], row["axis"]))]
 
 
-def _targets(run):
+def _targets(rows, gpu):
     lines = [
         [title(row), target["contender"], *verdict(row, **target)]
-        for row in run["rows"]
+        for row in rows
         for target in row["targets"]
     ]
-    if not lines:
-        return []
-    note = ["The targets were set for an H100."] if run["gpu"] else []
-    return [*note, _table(["Work", "Contender", "Target", "Measured", "Met"], lines)]
+    note = f"The targets were set for {'an H100' if gpu else 'two CPU cores'}."
+    header = ["Work", "Contender", "Target", "Measured", "Met"]
+    return [note, table(header, lines)] if lines else []
 
 
-def verdict(row, metric, value, versus, contender):
-    """A target in words, what was measured, and whether that meets it."""
-    measured, name = _get(row, contender, metric), METRICS[metric]
-    if versus:
-        rivals = {k: v for k, v in _others(row, metric).items() if k.startswith(versus)}
-        rival = _best(rivals, metric)
-        measured = rivals[rival][metric] / measured if rival and measured else None
-        goal, shown = f"{name} {value:g}x less than {rival or versus}", f"{measured or 0:.2f}x"
-    else:
-        bound = "at least" if metric in _HIGHER_IS_BETTER else "at most"
-        goal, shown = f"{name} {bound} {show(metric, value)}", show(metric, measured)
-    if measured is None:
-        return goal, "", "not measured"
-    met = measured >= value if versus or metric in _HIGHER_IS_BETTER else measured <= value
-    return goal, shown, "yes" if met else "**no**"
-
-
-def _losses(run):
+def _losses(rows):
     lines = [
-        [title(row), name, _speed_up(row, name)]
-        for row in run["rows"]
-        if row["section"] != SWEEP
-        for name in _others(row, "wall_s")
-        if all(times := _times(row, name)) and times[0] < times[1]
+        [title(row), name, _comparison(row, name)]
+        for row in rows
+        if row["section"] != CURVES
+        for name in rivals(row)
+        if (speed_up(row, name) or 1) < 1
     ]
-    return [_table(["Work", "Faster contender", "Speed-up"], lines) if lines else "None."]
+    return [table(["Work", "Faster contender", "Speed-up"], lines) if lines else "None."]
 
 
-def _workload(rows):
-    """The heading, the figures, and who was missing from every row."""
+def _rows(rows, suffix=""):
+    """A workload's heading and figures. A contender that was absent from all its rows has none."""
     everyone = [figures for row in rows for figures in row["contenders"].values()]
     metrics = [metric for metric in METRICS if any(metric in figures for figures in everyone)]
-    absent = {
-        name: figures["missing"]
-        for name, figures in rows[0]["contenders"].items()
-        if "missing" in figures and all(row["contenders"].get(name) == figures for row in rows)
-    }
+    present = {name for row in rows for name, x in row["contenders"].items() if "missing" not in x}
     lines = []
     for row in rows:
-        label = f"{_sizes(row)}, {row['passes']}"
+        label = f"{sizes_of(row)}, {row['passes']}"
         for name, figures in row["contenders"].items():
-            if name not in absent:
+            if name in present:
                 cells = [show(metric, figures.get(metric)) for metric in metrics]
-                lines.append([label, name, *cells, _trouble(figures) or _speed_up(row, name)])
+                remarks = filter(None, [_comparison(row, name), _trouble(figures)])
+                lines.append([label, name, *cells, "; ".join(remarks)])
                 label = ""
     header = ["Sizes and pass", "Contender", *map(METRICS.get, metrics), "Speed-up"]
-    parts = [f"### {rows[0]['workload']}", _table(header, lines)]
-    if absent:
-        parts.append("Missing: " + "; ".join(f"{k} ({why})" for k, why in absent.items()) + ".")
-    return parts
+    return [f"### {rows[0]['workload']}{suffix}", table(header, lines)]
 
 
 def _trouble(figures):
-    return "".join(f"{kind}: {figures[kind]}" for kind in ("missing", "failed") if kind in figures)
+    if not figures:
+        return "not reached"
+    if "disturbed" in figures:
+        return "timed while the GPU was busy"
+    kinds = [kind for kind in ("missing", "failed", "not_replayed") if kind in figures]
+    return "".join(f"{kind.replace('_', ' ')}: {figures[kind]}" for kind in kinds)
 
 
-def _sweep(rows, path):
-    axis, metric = rows[0]["axis"], _time_metric(rows[0])
-    stem = re.sub(r"\W+", "-", f"{rows[0]['workload']} {axis}")
-    image = path.with_suffix("") / f"{stem}.png"
-    plot_sweep(rows, {key: METRICS[key] for key in (metric, "peak_bytes")}, image)
-    heading, *tables = _workload(rows)
-    picture = f"![Time and memory against {axis}]({image.parent.name}/{image.name})"
-    return [f"{heading} against {axis}", picture, *_growth(rows, metric), *tables]
+def _comparison(row, name):
+    ratio = "" if name == "slotfuse" else show_ratio(speed_up(row, name))
+    if ratio and time_metric(row, name, "slotfuse") != time_metric(row, "slotfuse"):
+        ratio += " wall"
+    return ratio.replace("*", "") if name.startswith("slotfuse") else ratio  # no loss to ourselves
 
 
-def _growth(rows, metric):
-    """What ten times the sweep's first size costs."""
-    axis, first = rows[0]["axis"], rows[0]["contenders"].get("slotfuse", {})
+def _curves(curves, path):
+    if not curves:
+        return []
+    if find_spec("matplotlib") is None:
+        parts = ["There is no picture, because matplotlib is not installed."]
+    else:
+        from bench.plots import plot_curves
+
+        plot_curves(curves, path.with_suffix(".png"))
+        parts = [f"![Time and memory against each size]({path.with_suffix('.png').name})"]
+    for rows in curves:
+        parts += [*_rows(rows, f" against {rows[0]['axis']}"), *_growth(rows)]
+    return parts
+
+
+def _growth(rows):
+    """What ten times the curve's first size costs."""
+    first, axis = rows[0], rows[0]["axis"]
+    metrics = time_metric(first, "slotfuse"), "peak_bytes"
     for row in rows:
-        ours = row["contenders"].get("slotfuse", {})
-        if row["sizes"][axis] == 10 * rows[0]["sizes"][axis] and metric in ours and metric in first:
-            time, memory = (ours[key] / first[key] for key in (metric, "peak_bytes"))
+        pairs = [(figure(row, "slotfuse", x), figure(first, "slotfuse", x)) for x in metrics]
+        if row["sizes"][axis] == 10 * first["sizes"][axis] and all(map(all, pairs)):
+            time, memory = (large / small for large, small in pairs)
             yield f"At 10x {axis}, slotfuse takes {time:.1f}x the time, {memory:.1f}x the memory."
 
 
-def _time_metric(row):
-    """Kernel time for an op on a GPU. A model's user waits for the host too."""
-    ours = row["contenders"].get("slotfuse", {})
-    is_op = "copy_share" in ours
-    return "kernel_s" if is_op and "kernel_s" in ours and row["section"] != HOST else "wall_s"
-
-
-def _others(row, metric):
-    contenders = row["contenders"].items()
-    return {k: v for k, v in contenders if metric in v and not k.startswith("slotfuse")}
-
-
-def _best(contenders, metric):
-    measured = {name: figures[metric] for name, figures in contenders.items() if metric in figures}
-    return min(measured, key=measured.get, default=None)
-
-
-def _get(row, contender, metric):
-    return row["contenders"].get(contender, {}).get(metric)
-
-
-def _times(row, name):
-    """The time of a contender, and that of slotfuse."""
-    return [_get(row, contender, _time_metric(row)) for contender in (name, "slotfuse")]
-
-
-def _speed_up(row, name):
-    if name == "slotfuse":
-        return ""
-    ratio = _ratio(*_times(row, name))
-    return ratio.strip("*") if name.startswith("slotfuse") else ratio  # no loss against ourselves
-
-
-def _ratio(theirs, ours):
-    if not theirs or not ours:
-        return ""
-    text = f"{_figure(theirs / ours)}x"
-    return f"**{text}**" if theirs < ours else text
-
-
-def _figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-
-
-def show(metric, value):
-    if value is None:
-        return ""
-    if metric in _UNITS:
-        units = _UNITS[metric]
-        unit = next(
-            (unit for unit, size in units.items() if value >= size), min(units, key=units.get)
-        )
-        return f"{_figure(value / units[unit])} {unit}"
-    return f"{value:.0%}" if metric == "copy_share" else f"{value:,.0f}"
-
-
-def _sizes(row):
-    return " ".join(f"{name}={size}" for name, size in row["sizes"].items())
-
-
-def title(row):
-    return f"{row['workload']}, {_sizes(row)}" + (
-        "" if "new" in row["sizes"] else f", {row['passes']}"
-    )
-
-
-def _table(header, lines):
-    lines = [header, ["---"] * len(header), *lines]
-    return "\n".join(
-        "| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in lines
-    )
+def main():
+    parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
+    parser.add_argument("file", type=Path, nargs="?", help="a results file to publish")
+    path = parser.parse_args().file
+    try:
+        if path:
+            publish(path)
+        for published in PUBLISHED.glob("*.jsonl"):
+            print(write_page(Results(published)))
+        update_readme()
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 
 if __name__ == "__main__":
-    for file in RESULTS.glob("*.json"):
-        write_page(file)
-    update_readme(ROOT / "README.md", RESULTS)
+    main()

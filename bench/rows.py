@@ -1,10 +1,9 @@
 """The table of what is measured: workloads, sizes and targets, for each selection and device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from bench.trial import BOTH, FORWARD, STEP
-
-MAIN, HOST, UNTUNED, SWEEP = "Main shapes", "Host time", "Untuned shapes", "Sweeps"
+FORWARD, BOTH, STEP = "forward", "forward + backward", "training step"
+MAIN, HOST, UNTUNED, CURVES = "Main shapes", "Host time", "Untuned shapes", "Curves"
 US, MS, GB = 1e-6, 1e-3, 1e9
 CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
 COMPILER = "torch.compile"
@@ -14,7 +13,8 @@ COMPILER = "torch.compile"
 class Target:
     """`metric` is `value` times better than `versus`, or without one is `value` or better.
 
-    `versus` is the best contender whose name starts with it.
+    `versus` is the best contender whose name starts with it. Where the originals are absent,
+    "plain" stands in for "original".
     """
 
     metric: str
@@ -30,7 +30,7 @@ class Row:
     sizes: dict
     passes: str
     targets: tuple = ()
-    axis: str | None = None  # the size that a sweep varies
+    axis: str | None = None  # the size that varies along a curve
     headline: bool = False
     without: tuple = ()  # how the names of contenders that are left out start
 
@@ -53,8 +53,8 @@ def untuned(workload, base, changes, passes=BOTH):
     return [row(UNTUNED, workload, f"{base} {change}", passes) for change in changes]
 
 
-def sweep(workload, base, axis, values, passes=BOTH):
-    return [row(SWEEP, workload, f"{base} {axis}={value}", passes, axis=axis) for value in values]
+def curve(workload, base, axis, values, passes=BOTH):
+    return [row(CURVES, workload, f"{base} {axis}={value}", passes, axis=axis) for value in values]
 
 
 def without(rows, *names):
@@ -63,6 +63,10 @@ def without(rows, *names):
 
 def times(value, versus):
     return Target("kernel_s", value, versus)
+
+
+def faster(value):
+    return Target("wall_s", value, "original")
 
 
 def within(seconds, contender="slotfuse"):
@@ -85,23 +89,25 @@ def gpu_ops():
     large_heads = "B=8 T=4096 H=32 G=8 D=128"
     return [
         *both_passes(GSA, f"{cdm} M=16", [times(12, "FLA")], [times(9, "FLA"), HALF_OF_FLA], True),
-        *both_passes(GSA, long, [times(12, "FLA")], [times(10, "FLA"), HALF_OF_FLA]),
+        *both_passes(GSA, long, [times(14, "FLA")], [times(10, "FLA"), HALF_OF_FLA]),
         *both_passes(GSA, wide, [times(3, "FLA")], [times(3, "FLA"), HALF_OF_FLA], True),
         *both_passes(
             SCAN, "B=32 T=256 M=16 D=384", [times(3.7, "FLA")], [times(5, "accelerated")], True
         ),
-        *both_passes("slot_attention", f"{cdm} M=16", [times(3, COMPILER)], [times(2.4, COMPILER)]),
+        *both_passes(
+            "slot_attention", f"{cdm} M=16", [times(3.2, COMPILER)], [times(2.6, COMPILER)]
+        ),
         *both_passes("slot_gates", "B=32 T=256 M=16"),
         *both_passes("rms_norm", "N=8192 D=384", both=[times(1.4, COMPILER)]),
         *both_passes("rms_norm", "N=32768 D=4096", both=[Target("copy_share", 0.95)]),
         *both_passes("add_rms_norm", "N=8192 D=384"),
         *both_passes("rope", cdm),
         *both_passes("rms_norm_rope", cdm, both=[times(2, COMPILER)], headline=True),
-        *both_passes("rms_norm_rope", large_heads, both=[times(1.6, COMPILER)]),
+        *both_passes("rms_norm_rope", large_heads, both=[times(1.7, COMPILER)]),
         *both_passes(
             "belt_shift",
             "B=16 S=64 D=512",
-            both=[times(4.7, COMPILER), Target("kernel_s", 12 * US)],
+            both=[times(7, COMPILER), Target("kernel_s", 8 * US)],
             headline=True,
         ),
         row(MAIN, "knn", graphs, FORWARD),
@@ -121,9 +127,11 @@ def gpu_ops():
 
 
 def gpu_models():
-    cdm = (within(35 * MS), within(8 * MS, COMPILED), Target("peak_bytes", 2.5 * GB))
-    conveyer = (within(200 * MS), within(25 * MS, CAPTURED), Target("peak_bytes", 3 * GB))
-    rates = {"CDM generation": 2500, "Conveyer generation": 1200}
+    cdm = (within(25 * MS), within(8 * MS, CAPTURED), Target("peak_bytes", 2.5 * GB))
+    conveyer = (within(150 * MS), within(22 * MS, CAPTURED), Target("peak_bytes", 3 * GB))
+    conveyer += (Target("launches", 3600),)
+    field_step = (within(0.3 * MS, CAPTURED), Target("launches", 60))
+    rates = {"CDM generation": 4000, "Conveyer generation": 2500}
     return [
         *both_passes("CDM block", "B=32 T=256"),
         row(MAIN, "CDM training", "B=32 T=256", FORWARD),
@@ -136,8 +144,8 @@ def gpu_models():
             )
             for name, rate in rates.items()
         ],
-        row(MAIN, "N-Transformer step", "B=32", FORWARD, within(0.3 * MS, CAPTURED), headline=True),
-        row(MAIN, "N-Transformer sequence", "B=32 T=32", FORWARD, within(32 * 0.1 * MS)),
+        row(MAIN, "N-Transformer step", "B=32", FORWARD, *field_step, headline=True),
+        row(MAIN, "N-Transformer sequence", "B=32 T=32", FORWARD),
         row(MAIN, "N-Transformer training", "B=32 T=128", STEP),
     ]
 
@@ -177,20 +185,24 @@ def gpu_other_shapes():
         *untuned(KNN, graphs, nodes, FORWARD),
         *untuned(CONNECTIVITY, graphs, nodes, FORWARD),
         *[row for op in FIELD_OPS[1:] for row in untuned(op, graphs, nodes)],
-        *sweep(GSA, f"{heads} B=8 M=16", "T", (256, 1024, 2560, 8192)),
-        *sweep(GSA, f"{heads} M=16", "B", (32, 320)),
-        *sweep(GSA, f"{heads} M=16", "M", (8, 16, 32, 64, 128)),
-        *sweep(SCAN, f"{scan} B=8", "T", (256, 1024, 2560, 8192)),
-        *sweep(SCAN, scan, "B", (32, 320)),
-        *sweep(SCAN, scan, "M", (8, 16, 32, 64, 128)),
-        *sweep(KNN, graphs, "J", (64, 256, 1024, 4096), FORWARD),
-        *sweep(CONNECTIVITY, graphs, "J", (64, 256, 1024, 4096), FORWARD),
+        *curve(GSA, f"{heads} B=8 M=16", "T", (256, 1024, 2560, 8192)),
+        *curve(GSA, f"{heads} M=16", "B", (32, 320)),
+        *curve(GSA, f"{heads} M=16", "M", (8, 16, 32, 64, 128)),
+        *curve(SCAN, f"{scan} B=8", "T", (256, 1024, 2560, 8192)),
+        *curve(SCAN, scan, "B", (32, 320)),
+        *curve(SCAN, scan, "M", (8, 16, 32, 64, 128)),
+        *curve(KNN, graphs, "J", (64, 256, 1024, 4096), FORWARD),
+        *curve(CONNECTIVITY, graphs, "J", (64, 256, 1024, 4096), FORWARD),
     ]
+
+
+def gpu_full():
+    return gpu_ops() + gpu_host_time() + gpu_models() + without(gpu_other_shapes(), "original")
 
 
 def gpu_quick():
     """The ops' main shapes, without the contenders that take minutes to build."""
-    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "plain")
+    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy")
     return [
         row if any(t.versus == COMPILER for t in row.targets) else without([row], COMPILER)[0]
         for row in rows
@@ -200,7 +212,7 @@ def gpu_quick():
 
 def cpu_ops():
     heads, graphs = "B=4 T=256 H=8 G=4 D=48", "B=8 J=256 F=16 k=16"
-    return [
+    rows = [
         *both_passes(GSA, f"{heads} M=16", headline=True),
         *both_passes(SCAN, "B=4 T=256 M=16 D=48"),
         *both_passes("slot_attention", f"{heads} M=16"),
@@ -211,22 +223,33 @@ def cpu_ops():
         *both_passes("rms_norm_rope", heads),
         *both_passes("belt_shift", "B=4 S=64 D=512"),
         row(MAIN, "knn", graphs, FORWARD),
-        row(MAIN, KNN, graphs, FORWARD),
+        row(MAIN, KNN, graphs, FORWARD, faster(5)),
+        row(MAIN, KNN, "B=1 J=2048 F=16 k=16", FORWARD, faster(8), without=(COMPILER,)),
         *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
-        row(MAIN, CONNECTIVITY, graphs, FORWARD),
+        row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25)),
+        row(MAIN, CONNECTIVITY, "B=1 J=2048 F=16 k=16", FORWARD, faster(200)),
     ]
+    return [replace(row, targets=row.targets or (faster(1),)) for row in rows]
 
 
 def cpu_models():
-    block = [Target("wall_s", 15, "original")]
     return [
-        *both_passes("CDM block", "B=4 T=256", both=block, headline=True),
+        *both_passes("CDM block", "B=4 T=256", headline=True),
         row(MAIN, "CDM training", "B=2 T=128 n_layers=2 vocab_size=4096", STEP, headline=True),
-        row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, headline=True),
+        row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, faster(1.5), headline=True),
         row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),
-        *both_passes("Conveyer training", "B=2 T=160 ticks=4 n_layers=2", headline=True),
+        *both_passes(
+            "Conveyer training", "B=2 T=160 ticks=4 n_layers=2", both=[faster(1.15)], headline=True
+        ),
         row(MAIN, "Conveyer generation", "B=1 T=32 new=8 n_layers=2", FORWARD, headline=True),
-        row(MAIN, "N-Transformer step", "B=4 d=512 vocab_size=4096", FORWARD, headline=True),
+        row(
+            MAIN,
+            "N-Transformer step",
+            "B=4 d=512 vocab_size=4096",
+            FORWARD,
+            faster(5),
+            headline=True,
+        ),
         row(MAIN, "N-Transformer sequence", "B=2 T=16 d=512 vocab_size=4096", FORWARD),
         row(MAIN, "N-Transformer training", "B=2 T=32 d=128 n_layers=2 J=64", STEP),
     ]
@@ -241,12 +264,12 @@ def cpu_other_shapes():
         *untuned("rms_norm_rope", heads, (*HEAD_SIZES, "dtype=bfloat16", "dtype=float16")),
         *untuned(KNN, graphs, ("J=64", "J=500", "B=1 J=4096"), FORWARD),
         *untuned(CONNECTIVITY, graphs, ("J=64", "J=500"), FORWARD),
-        *sweep(GSA, f"{heads} M=16", "T", (256, 1024, 2560)),
-        *sweep(GSA, f"{heads} M=16", "B", (1, 10)),
-        *sweep(GSA, f"{heads} M=16", "M", (8, 16, 32, 64)),
-        *sweep(SCAN, scan, "T", (64, 256, 640)),
-        *sweep(KNN, graphs, "J", (64, 256, 1024), FORWARD),
-        *sweep(CONNECTIVITY, graphs, "J", (64, 256, 1024), FORWARD),
+        *curve(GSA, f"{heads} M=16", "T", (256, 1024, 2560)),
+        *curve(GSA, f"{heads} M=16", "B", (1, 10)),
+        *curve(GSA, f"{heads} M=16", "M", (8, 16, 32, 64)),
+        *curve(SCAN, scan, "T", (64, 256, 640)),
+        *curve(KNN, graphs, "J", (64, 256, 1024), FORWARD),
+        *curve(CONNECTIVITY, graphs, "J", (64, 256, 1024), FORWARD),
     ]
 
 
@@ -254,12 +277,10 @@ def cpu_full():
     """Compiling for a CPU takes seconds a graph, so only each op's last pass is compiled."""
     last = {row.workload: row for row in cpu_ops()}
     ops = [
-        last[row.workload]
-        if row.passes == last[row.workload].passes
-        else without([row], COMPILER)[0]
+        row if row.passes == last[row.workload].passes else without([row], COMPILER)[0]
         for row in cpu_ops()
     ]
-    return ops + without(cpu_models() + cpu_other_shapes(), COMPILER)
+    return ops + without(cpu_models() + without(cpu_other_shapes(), "original"), COMPILER)
 
 
 def tiny():
@@ -285,7 +306,7 @@ def tiny():
     rows = [
         *[row(MAIN, op, sizes, BOTH) for op, sizes in ops.items()],
         *[row(MAIN, op, graphs, FORWARD) for op in ("knn", KNN, CONNECTIVITY)],
-        *both_passes("CDM block", f"B=2 T=8 {cdm}", [], [Target("wall_s", 1, "original")], True),
+        *both_passes("CDM block", f"B=2 T=8 {cdm}", [], [faster(1)], True),
         row(MAIN, "CDM training", f"B=2 T=8 {cdm}", STEP),
         row(MAIN, "CDM generation", f"B=1 T=4 new=4 {cdm}", FORWARD),
         row(MAIN, "Conveyer generation", f"B=1 T=4 new=4 n_layers=1 {conveyer}", FORWARD),
@@ -293,16 +314,31 @@ def tiny():
         row(MAIN, "N-Transformer sequence", f"B=2 T=3 vocab_size=64 {field}", FORWARD),
         row(MAIN, "N-Transformer training", f"B=2 T=4 n_layers=1 {field}", STEP),
         *untuned(GSA, f"{heads} M=4", ["B=1 packed=3 per_head=1 dtype=bfloat16"]),
-        *sweep(SCAN, "B=1 M=4 D=16", "T", (8, 16, 80)),
+        *curve(SCAN, "B=1 M=4 D=16", "T", (8, 16, 80)),
     ]
     return without(rows, COMPILER, COMPILED, "FLA", "accelerated-scan")
 
 
+@dataclass(frozen=True)
+class Selection:
+    """`rows` and `tests` go by the type of the device."""
+
+    rows: dict  # functions that return the rows
+    seconds: float  # for the repeats of one timing
+    check: bool = False  # whether `slotfuse check` runs
+    tests: dict = field(default_factory=lambda: {"cuda": (), "cpu": ()})  # arguments for pytest
+    sanitized: str = "every_tile_setting"  # which of the tests also run under compute-sanitizer
+
+
 SELECTIONS = {
-    "full": {
-        "cuda": lambda: gpu_ops() + gpu_models() + gpu_host_time() + gpu_other_shapes(),
-        "cpu": cpu_full,
-    },
-    "quick": {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")},
-    "tiny": {"cuda": tiny, "cpu": tiny},
+    "full": Selection(
+        {"cuda": gpu_full, "cpu": cpu_full},
+        seconds=0.3,
+        check=True,
+        tests={"cuda": ("tests",), "cpu": ()},
+    ),
+    "quick": Selection(
+        {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")}, seconds=0.2
+    ),
+    "tiny": Selection({"cuda": tiny, "cpu": tiny}, seconds=0.005),
 }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-FORWARD, BOTH, STEP = "forward", "forward + backward", "training step"
+from bench.rows import FORWARD
 
 
 class Missing(Exception):
@@ -18,7 +18,7 @@ class Missing(Exception):
 
 class Trial(NamedTuple):
     run: Callable  # the call that is timed
-    result: Callable  # -> the tensors that are checked, by name
+    result: Callable  # -> the tensors that are checked, by name. It also warms `run` up.
     held_bytes: int | None = 0  # counts towards peak memory; None if the peak cannot be seen
     replayable: bool = False  # whether `run` is also timed from a CUDA graph
 

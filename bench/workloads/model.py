@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 import slotfuse
-from bench.trial import BOTH, STEP, Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
+from bench.rows import BOTH, STEP
+from bench.trial import Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
 from slotfuse.cuda_graph import CapturedStep
 
 EAGER = ("slotfuse", "slotfuse.patch", "original", "plain")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 import slotfuse
-from bench.trial import BOTH, Standard, Trial, one_pass, size_in_bytes
+from bench.rows import BOTH
+from bench.trial import Standard, Trial, one_pass, size_in_bytes
 
 _TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 3e-2, torch.float16: 3e-2}
 
@@ -71,7 +72,12 @@ class Op:
         ]
         leaves = [x for x in arguments if _is_float(x) and x.requires_grad]
         run = one_pass(lambda: entry.function(*arguments), leaves, row.passes)
-        return Trial(run, lambda: self._result(entry, inputs, row), replayable=entry.replayable)
+
+        def result():
+            run()
+            return self._result(entry, inputs, row)
+
+        return Trial(run, result, replayable=entry.replayable)
 
     def _dtype(self, row, device):
         default = "bfloat16" if device.type == "cuda" and self.half_precision else "float32"
