@@ -74,7 +74,9 @@ class Op:
         run = one_pass(lambda: entry.function(*arguments), leaves, row.passes)
 
         def result():
-            run()
+            # slotfuse replays a plan from its third call on, and that is the one to check.
+            for _ in range(2 if contender == "slotfuse" else 1):
+                run()
             return self._result(entry, inputs, row)
 
         return Trial(run, result, replayable=entry.replayable)
@@ -109,7 +111,7 @@ class Op:
 
     @torch.no_grad()
     def _moved_bytes(self, inputs, row):
-        outputs = self.ours.function(*self.ours.prepare(**inputs))
+        outputs = on_reference(self.ours.function)(*self.ours.prepare(**inputs))
         moved = [inputs, outputs]
         if row.passes == BOTH:
             gradients = [x for k, x in inputs.items() if _is_float(x) and k not in self.constants]

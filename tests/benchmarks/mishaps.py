@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
 from bench import measure
 from bench.rows import BOTH, FORWARD, MAIN, SELECTIONS, Selection, row
 from bench.trial import Missing, Standard, Trial

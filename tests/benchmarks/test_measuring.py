@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from bench import measure
 from bench.rows import CAPTURED, SELECTIONS, tiny
 from bench.trial import Standard, Trial

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
 from bench import ROOT, plan, progress, sweep
 from bench import __main__ as command
 from bench.figures import measured_rows

@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
 from bench import PUBLISHED, ROOT, plan, progress, report
 from bench.figures import measured_rows, verdict
 from bench.results import Results
 from bench.rows import MAIN
-from hypothesis import given
-from hypothesis import strategies as st
 
 FIGURES = {
     "slotfuse": {"kernel_s": 4e-5, "wall_s": 5e-5, "moved_bytes": 20_000},
@@ -69,7 +70,9 @@ def test_the_page_shows_losses_and_absences(tmp_path):
 
 def test_a_wall_time_is_never_set_against_a_kernel_time(tmp_path):
     results = saved(tmp_path, figures={name: FIGURES[name] for name in ("slotfuse", "plain")})
-    assert "| 50.0 µs wall | 500 µs wall (plain); some not reached | 10.0x |" in report.headline(results)
+    assert "| 50.0 µs wall | 500 µs wall (plain); some not reached | 10.0x |" in report.headline(
+        results
+    )
     assert "| 10.0x wall |" in report.write_page(results).read_text(encoding="utf-8")
 
 
