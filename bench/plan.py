@@ -57,7 +57,7 @@ def jobs(results):
     else:
         planned = [_row_job(results, row, name) for row in rows for name in row["contenders"]]
         if results.header["check"]:
-            planned.append(Job(CHECK, CHECK, "check"))
+            planned.append(Job(CHECK, CHECK, "check", slow=True))
         if results.header["tests"]:
             planned += _test_jobs(results, TESTS, "tests")
             planned += _test_jobs(results, SANITIZER, "sanitizer")

@@ -77,7 +77,7 @@ def summary(results):
     parts = [*progress.failure_table(results), progress.stages(results)]
     parts.append(sweep.best(results) if results.identity["sweep"] else headline(results))
     if progress.open_jobs(results):
-        parts.append("Run the same command again to continue, or pass the file to --resume.")
+        parts.append("The next run continues this one. Elsewhere, pass it the file with --resume.")
     return "\n\n".join(filter(None, [*parts, progress.status(results)]))
 
 

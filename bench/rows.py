@@ -6,7 +6,7 @@ FORWARD, BOTH, STEP = "forward", "forward + backward", "training step"
 MAIN, HOST, UNTUNED, CURVES = "Main shapes", "Host time", "Untuned shapes", "Curves"
 US, MS, GB = 1e-6, 1e-3, 1e9
 CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
-COMPILER = "torch.compile"
+COMPILER, COMPILED_FALLBACK = "torch.compile", "torch.compile of our fallback"
 
 
 @dataclass(frozen=True)
@@ -325,6 +325,7 @@ class Selection:
 
     rows: dict  # functions that return the rows
     seconds: float  # for the repeats of one timing
+    unlisted: str | None = None  # "usual" or "tiny": the sizes for ops that have no row here
     check: bool = False  # whether `slotfuse check` runs
     tests: dict = field(default_factory=lambda: {"cuda": (), "cpu": ()})  # arguments for pytest
     sanitized: str = "every_tile_setting"  # which of the tests also run under compute-sanitizer
@@ -334,11 +335,12 @@ SELECTIONS = {
     "full": Selection(
         {"cuda": gpu_full, "cpu": cpu_full},
         seconds=0.3,
+        unlisted="usual",
         check=True,
         tests={"cuda": ("tests",), "cpu": ()},
     ),
     "quick": Selection(
         {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")}, seconds=0.2
     ),
-    "tiny": Selection({"cuda": tiny, "cpu": tiny}, seconds=0.005),
+    "tiny": Selection({"cuda": tiny, "cpu": tiny}, seconds=0.005, unlisted="tiny"),
 }

@@ -12,7 +12,7 @@ from bench import environment, measure
 from bench.measure import DEVICE
 from bench.rows import SELECTIONS, Row
 from bench.trial import Missing
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, rows_of
 from bench.workloads.op import Op
 
 
@@ -42,7 +42,7 @@ class Tasks:
             "gpu": measure.ON_GPU,
             "check": selection.check,
             "tests": bool(selection.tests[DEVICE.type]),
-            "rows": [_described(row) for row in selection.rows[DEVICE.type]()],
+            "rows": [_described(row) for row in rows_of(selection, DEVICE.type)],
         }
         return {"header": header, "run": environment.of_run(), "workers": environment.workers()}
 

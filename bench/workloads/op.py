@@ -40,6 +40,11 @@ def on_reference(function):
     return call
 
 
+def compiled_fallback(function, **options):
+    """slotfuse's reference, compiled. It serves where the compiler would unroll a plain loop."""
+    return Entry(on_reference(torch.compile(function, dynamic=False)), **options)
+
+
 @dataclass(frozen=True)
 class Op:
     name: str

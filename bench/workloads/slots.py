@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 
 import slotfuse
+from bench.rows import COMPILED_FALLBACK
 from bench.trial import Missing, original, peer
 from bench.workloads.inputs import make_attention, make_gated_attention, make_logits, make_scan
-from bench.workloads.op import Entry, Op, baselines, compiled, on_reference
+from bench.workloads.op import Entry, Op, baselines, compiled, compiled_fallback
 
 _LONGEST_ORIGINAL_SCAN = 4096
-COMPILED_FALLBACK = "torch.compile of our fallback"
 
 
 def plain_gates(route, eta):
@@ -22,11 +22,6 @@ def plain_gates(route, eta):
 def _unpacked(cu_seqlens):
     if cu_seqlens is not None:
         raise Missing("takes no packed sequences")
-
-
-def _compiled_reference(function):
-    """A loop over tokens would be unrolled, so the compiler gets slotfuse's chunked reference."""
-    return Entry(on_reference(compiled(Entry(function)).function))
 
 
 def scan(gates, values, cu_seqlens):
@@ -160,7 +155,7 @@ WORKLOADS = [
         Entry(gated_attention),
         {
             "plain": lambda: Entry(plain_gated_attention),
-            COMPILED_FALLBACK: lambda: _compiled_reference(gated_attention),
+            COMPILED_FALLBACK: lambda: compiled_fallback(gated_attention),
             "FLA": fla_gated_attention,
         },
     ),
@@ -171,7 +166,7 @@ WORKLOADS = [
         {
             "original": original_scan,
             "plain": lambda: Entry(plain_scan),
-            COMPILED_FALLBACK: lambda: _compiled_reference(scan),
+            COMPILED_FALLBACK: lambda: compiled_fallback(scan),
             "FLA chunk_hgrn": lambda: fla_scan("chunk_hgrn", packs=False),
             "FLA fused_recurrent_hgrn": lambda: fla_scan("fused_recurrent_hgrn", packs=True),
             "accelerated-scan": accelerated_scan,

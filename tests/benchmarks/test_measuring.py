@@ -10,7 +10,7 @@ import torch
 from bench import measure
 from bench.rows import CAPTURED, SELECTIONS, tiny
 from bench.trial import Standard, Trial
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, rows_of
 
 
 @pytest.mark.parametrize("wrong", [torch.ones(4) * 1.1, torch.ones(4) * torch.nan, torch.ones(1)])
@@ -30,7 +30,7 @@ def test_peak_memory_is_the_most_held_at_once():
 @pytest.mark.parametrize("selection", ["full", "tiny"])
 @pytest.mark.parametrize("kind", ["cuda", "cpu"])
 def test_every_workload_is_measured(selection, kind):
-    assert {row.workload for row in SELECTIONS[selection].rows[kind]()} == set(WORKLOADS)
+    assert {row.workload for row in rows_of(SELECTIONS[selection], kind)} == set(WORKLOADS)
 
 
 def test_every_target_names_contenders_that_its_row_has():

@@ -14,7 +14,7 @@ import pytest
 
 from bench import ROOT, plan, progress, sweep
 from bench import __main__ as command
-from bench.figures import measured_rows
+from bench.figures import measured_rows, rivals
 from bench.install import install
 from bench.results import Results
 
@@ -99,7 +99,7 @@ def test_every_workload_runs_and_has_a_plain_contender(tmp_path):
     assert progress.status(results) == ""
     rows = measured_rows(results)
     assert all("wall_s" in row["contenders"]["slotfuse"] for row in rows)
-    lacking = [row["workload"] for row in rows if "wall_s" not in row["contenders"]["plain"]]
+    lacking = [row["workload"] for row in rows if not set(rivals(row)) - {"original"}]
     assert lacking == ["N-Transformer training"]
     assert "0 failed" in page_of(results).partition("## `slotfuse check`")[2]
     assert sorted(path.suffix for path in results.path.parent.iterdir()) == [
