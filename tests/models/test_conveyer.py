@@ -10,7 +10,9 @@ from conveyer_plain import SMALL, SWITCHES, original_of, random_tokens, run_tick
 from judging import assert_close
 from parity import assert_all_close, recorded
 from replaying import ReplayedStep
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import slotfuse
 from slotfuse.models import conveyer
 from slotfuse.models.conveyer import BeltState, ConveyerConfig, ConveyerDiffusionLM
 
@@ -148,6 +150,18 @@ def test_a_tick_reads_nothing_on_the_host_and_shifts_nothing_vocabulary_wide():
 
     recorder = ReplayedStep(tick, None, warmup=0)
     recorder()
+
+
+def test_the_methods_have_a_second_derivative_after_the_chosen_backends_have_ended():
+    model = small_model(n_layers=1, d_model=4, belt_size=4).double()
+    cache = model.prefill_prefix(random_tokens(1, 2)).detach()
+
+    def logits(e):
+        with slotfuse.use_backend("reference"), sdpa_kernel(SDPBackend.MATH):
+            return model.forward_belt(BeltState(e, e, 2), cache).logits
+
+    e = torch.randn(1, 4, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(logits, e, fast_mode=True)
 
 
 def test_lazy_fields_behave_as_a_dataclasss():

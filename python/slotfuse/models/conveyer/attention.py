@@ -1,10 +1,12 @@
 """Conveyer's attention between its two projections, over a prefix and the tokens behind it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse.models.conveyer.rotary import rotate
@@ -13,6 +15,13 @@ from slotfuse.nn.cache import KVCache
 from slotfuse.torch_internals import in_function_transform
 
 Result = TypeVar("Result")
+
+_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 class KeysValues(NamedTuple):
@@ -66,13 +75,17 @@ def _attend_behind(
     prefix: KeysValues, q: Tensor, own: KeysValues, at: Placement, dropout: float
 ) -> Tensor:
     """Attention over `prefix` and then `own`, which keeps no copy of the prefix for each tick."""
+    if dropout > 0 or not q.requires_grad:
+        return attend(q, *prefix.followed_by(own), causal=at.causal, mask=at.mask, dropout=dropout)
+    # The repeat must pick the same kernel, even if the caller's `sdpa_kernel` block has ended.
+    compiling = torch.compiler.is_compiling()
+    allowed = None if compiling else [kernel for kernel, is_on in _KERNELS.items() if is_on()]
 
     def attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         joined = KeysValues(keys, values).followed_by(KeysValues(k, v))
-        return attend(q, *joined, causal=at.causal, mask=at.mask, dropout=dropout)
+        with nullcontext() if allowed is None else sdpa_kernel(allowed):
+            return attend(q, *joined, causal=at.causal, mask=at.mask)
 
-    if dropout > 0 or not q.requires_grad:
-        return attention(q, *own, *prefix)
     # As a view, the values would keep the whole product of `qkv` alive.
     return recomputed(attention, q, own.keys, own.values.contiguous(), *prefix)
 
