@@ -157,7 +157,8 @@ def plain_greedy(model, prompt, max_new, fixed=None):
     known = dict(enumerate(prompt)) | {len(prompt) + i: token for i, token in (fixed or {}).items()}
     text = prompt[: max(1, len(prompt) - 12)]
     belt = model.init_empty_belt(1, len(text), device, deterministic=True)
-    window, dropped = model.cfg.max_seq_len, 0
+    trained_on = model.cfg.max_seq_len
+    window, dropped = max(trained_on - model.front_slots - 1, trained_on // 2, 1), 0
     for tick in range(len(text), len(prompt) + max_new):
         while tick - dropped > window:
             dropped += max(window // 2, 1)

@@ -45,7 +45,7 @@ def test_greedy_equals_a_plain_loop_over_the_original(originals, device, switch)
 def test_greedy_equals_the_recording(device):
     recording = recorded("conveyer")
     model = ConveyerDiffusionLM(ConveyerConfig(**recording["config"])).to(device)
-    model.cfg.max_seq_len = 26
+    model.cfg.max_seq_len = 32
     model.load_state_dict(recording["model_state"])
     tokens = model.generate(recording["tokens"][:1].to(device), 10, temperature=0)
     assert tokens[0].tolist() == recording["greedy"]
@@ -61,7 +61,7 @@ def test_greedy_equals_the_uncached_path_on_each_backend(device, backend):
     lengths=st.lists(st.integers(1, 16), min_size=1, max_size=3),
     fixed=st.dictionaries(st.integers(0, 5), st.integers(0, 22), max_size=3),
     end_token=st.none() | st.integers(0, 22),
-    window=st.integers(1, 24),
+    window=st.integers(1, 28),
     path=st.sampled_from(["fused", "a block is called", "the methods are called"]),
     causal=st.booleans(),
 )

@@ -236,6 +236,15 @@ def test_a_training_step_can_be_replayed():
     check_replays(step, tokens, targets)
 
 
+@pytest.mark.slow
+def test_the_compiler_keeps_two_draws_of_one_shape_apart():
+    """In a rollout of one tick, the corruption and the first belt spawn alike."""
+    with torch._dynamo.config.patch(specialize_float=True):
+        check_compiles_once(
+            small_model(n_layers=1), [random_tokens(3, 13)], rollout=RolloutSettings(1)
+        )
+
+
 def test_one_compiled_graph_serves_every_size(device):
     model = small_model(n_layers=1).to(device)
     batches = [random_tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]

@@ -84,7 +84,8 @@ def _attend_behind(
     def attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         joined = KeysValues(keys, values).followed_by(KeysValues(k, v))
         with nullcontext() if allowed is None else sdpa_kernel(allowed):
-            return attend(q, *joined, causal=at.causal, mask=at.mask)
+            # The compiler would make the default a variable, which nested checkpoints lose.
+            return attend(q, *joined, causal=at.causal, mask=at.mask, dropout=0.0)
 
     # As a view, the values would keep the whole product of `qkv` alive.
     return recomputed(attention, q, own.keys, own.values.contiguous(), *prefix)

@@ -10,7 +10,7 @@ class ConveyerConfig:
     """The model. The defaults are those of its author's run with 28.9M parameters.
 
     Attributes:
-        max_seq_len: the most tokens that `generate` attends to. Set it to the length trained on.
+        max_seq_len: the length trained on, which bounds how many tokens `generate` attends to.
         belt_size: the slots of the belt.
         front_conveyer_slots: the slots that move on at every tick. The rest plan, and may pause.
         plan_horizon_stride: the distance in tokens between two planning slots.

@@ -1,7 +1,7 @@
 """Conveyer's steps for the shared generation loop.
 
-A row's context is the tokens that it attends to. It is the whole text until that outgrows
-``cfg.max_seq_len``. From then on, half a window is dropped from its start each time it is full.
+A row's context is the tokens that it attends to. It is the whole text until that outgrows the
+window. From then on, half a window is dropped from its start each time it is full.
 """
 
 import torch
@@ -66,7 +66,7 @@ class FusedDecoder:
 
     def prefill(self) -> int:
         """Encode each row's context into new caches, and return how many steps those will serve."""
-        model, generation, window = self.model, self.generation, self.model.cfg.max_seq_len
+        model, generation, window = self.model, self.generation, _window(self.model)
         contexts = [_context_length(position, window) for position in self.positions]
         room = max(_LEAST_ROOM, *contexts)
         steps = min(generation.steps_left, room, window + 1 - max(contexts))
@@ -145,7 +145,7 @@ class MethodDecoder:
 
     def _tick(self, start: int, rows: list[int]) -> Tensor:
         model, tokens, position = self.model, self.generation.tokens[rows], start + self.taken
-        tick = _context_length(position, model.cfg.max_seq_len)
+        tick = _context_length(position, _window(model))
         places = torch.arange(position - tick, position, device=tokens.device)
         context = _gather(tokens, places.expand(len(rows), -1))
         if self.taken == 0:
@@ -164,6 +164,12 @@ class MethodDecoder:
         out = model.forward_belt(belt, cache)
         self.states[start] = model.shift_belt_left(out, tick, self.deterministic), cache
         return out.slot0_logits
+
+
+def _window(model: ConveyerNetwork) -> int:
+    """The longest context: the last tick that training on ``max_seq_len`` tokens reaches."""
+    length = model.cfg.max_seq_len
+    return max(length - model.front_slots - 1, length // 2, 1)
 
 
 def _context_length(position: int, window: int) -> int:

@@ -295,9 +295,11 @@ def add_spawn_noise(
     """The embeddings and thoughts of new slots, as new tensors, from their means."""
     if deterministic or cfg.spawn_noise_std <= 0:
         return e.clone(), m.clone()
+    # Not `randn_like`: the compiler merges calls of it that have the same input into one draw.
+    e_noise, m_noise = (torch.randn(x.shape, dtype=x.dtype, device=x.device) for x in (e, m))
     return (
-        e.add(torch.randn_like(e), alpha=INIT_STD * cfg.spawn_noise_std),
-        m.add(torch.randn_like(m), alpha=INIT_STD * cfg.thought_noise_std),
+        e.add(e_noise, alpha=INIT_STD * cfg.spawn_noise_std),
+        m.add(m_noise, alpha=INIT_STD * cfg.thought_noise_std),
     )
 
 

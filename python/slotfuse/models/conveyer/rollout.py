@@ -50,10 +50,9 @@ class TickPlan(NamedTuple):
     replaces_m: Tensor
     wanted: Tensor  # [B, S]
 
-    def applied_to(self, belt: BeltState) -> BeltState:
-        e = torch.where(self.replaces_e[..., None], self.e, belt.e_soft)
-        m = torch.where(self.replaces_m[..., None], self.m, belt.m_thought)
-        return replace(belt, e_soft=e, m_thought=m)
+    def apply_to(self, belt: BeltState) -> None:
+        belt.e_soft = torch.where(self.replaces_e[..., None], self.e, belt.e_soft)
+        belt.m_thought = torch.where(self.replaces_m[..., None], self.m, belt.m_thought)
 
 
 def longest_row(lengths: Tensor) -> Tensor:
@@ -152,16 +151,16 @@ def _fused(
     masks = additive_mask(visible, prefixes[0].keys.dtype)
 
     means = model.spawn_raw_dough(batch, 1, device, deterministic=True)
-    e, m = model.spawn_raw_dough(batch, slots, device)
-    e = torch.where(plans[0].replaces_e[..., None], plans[0].e, e)
+    belt = BeltState(*model.spawn_raw_dough(batch, slots, device), ticks[0])
+    plans[0].apply_to(belt)
     losses, out = [], None
     for index, plan in enumerate(plans):
         if out is not None:
             e, m = shift(model, out, add_spawn_noise(model.cfg, *means), plan.e, plan.replaces_e)
-            m = torch.where(plan.replaces_m[..., None], plan.m, m)
-        x = model.compose_dough_inputs(BeltState(e, m, ticks[index]))
+            belt = BeltState(e, torch.where(plan.replaces_m[..., None], plan.m, m), ticks[index])
+        x, slot_targets = model.compose_dough_inputs(belt), _slot_targets(model, plan, out)
         at = Placement(cos[index], sin[index], masks[index])
-        out, _, tick_losses = prepared.tick(x, m, at, prefixes, _slot_targets(model, plan, out))
+        out, _, tick_losses = prepared.tick(x, belt.m_thought, at, prefixes, slot_targets)
         assert tick_losses is not None
         losses.append(tick_losses)
     return causal_loss, losses
@@ -182,7 +181,8 @@ def _through_methods(
         keys, values = ([x[:, :, :tick] for x in part] for part in (cache.k_cache, cache.v_cache))
         prefix = replace(cache, k_cache=keys, v_cache=values, seq_len=min(tick, length))
         slot_targets = _slot_targets(model, plan, out)
-        out = model.forward_belt(plan.applied_to(belt), prefix)
+        plan.apply_to(belt)
+        out = model.forward_belt(belt, prefix)
         probs = out.probs.to(wide_dtype(out.probs))
         log_probs = probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
         losses.append(score_slots(out.logits, probs, log_probs, slot_targets))
