@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -27,15 +27,13 @@ class Recipe(ABC, Generic[Model]):
     """`small` takes about a minute on two CPU cores, and `full` has the authors' sizes."""
 
     name: str
+    load: Callable[[Path], Model]
     small: RunSettings
     full: RunSettings
     uses_graph_ops = False
 
     @abstractmethod
     def build(self, settings: RunSettings) -> Model: ...
-
-    @abstractmethod
-    def load(self, path: Path) -> Model: ...
 
     @abstractmethod
     def config(self, model: Model) -> dict[str, Any]:
@@ -45,9 +43,10 @@ class Recipe(ABC, Generic[Model]):
     def logits(self, model: Model, tokens: Tensor) -> Tensor:
         """``[B, T, V]``, each position's prediction of the next byte."""
 
-    @abstractmethod
     def sample(self, model: Model, prompt: Tensor, count: int) -> Tensor:
         """`prompt`, ``[1, T]``, followed by `count` more bytes."""
+        generator: Any = model
+        return generator.generate(prompt, count, _SAMPLER.temperature, _SAMPLER.top_k)
 
     def loss_options(self, settings: RunSettings) -> dict[str, Any]:
         """Keywords of ``model(tokens, targets=...)``."""
@@ -60,6 +59,7 @@ class Recipe(ABC, Generic[Model]):
 
 class _CDM(Recipe[CDMLanguageModelV2]):
     name = "cdm"
+    load = CDMLanguageModelV2.from_checkpoint
     small = RunSettings("small", width=96, layers=2, steps=800, batch_size=16, seq_len=64, lr=5e-3)
     full = RunSettings("full", width=384, layers=8, steps=600, batch_size=32, seq_len=256, lr=1e-3)
 
@@ -69,17 +69,11 @@ class _CDM(Recipe[CDMLanguageModelV2]):
             config = replace(config, n_kv_heads=2, K=8, dropout=0.0)
         return CDMLanguageModelV2(config)
 
-    def load(self, path: Path) -> CDMLanguageModelV2:
-        return CDMLanguageModelV2.from_checkpoint(path)
-
     def config(self, model: CDMLanguageModelV2) -> dict[str, Any]:
         return asdict(model.cfg)
 
     def logits(self, model: CDMLanguageModelV2, tokens: Tensor) -> Tensor:
         return model(tokens)[0]
-
-    def sample(self, model: CDMLanguageModelV2, prompt: Tensor, count: int) -> Tensor:
-        return model.generate(prompt, count, _SAMPLER.temperature, _SAMPLER.top_k)
 
     def shardable_blocks(self, model: CDMLanguageModelV2) -> Iterable[nn.Module]:
         return model.blocks
@@ -87,6 +81,7 @@ class _CDM(Recipe[CDMLanguageModelV2]):
 
 class _Conveyer(Recipe[ConveyerDiffusionLM]):
     name = "conveyer"
+    load = ConveyerDiffusionLM.from_checkpoint
     small = RunSettings(
         "small", width=64, layers=2, steps=1200, batch_size=48, seq_len=24, lr=4e-3, ticks=2
     )
@@ -100,23 +95,11 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
             config = replace(config, belt_size=4, front_conveyer_slots=3)
         return ConveyerDiffusionLM(config)
 
-    def load(self, path: Path) -> ConveyerDiffusionLM:
-        return ConveyerDiffusionLM.from_checkpoint(path)
-
     def config(self, model: ConveyerDiffusionLM) -> dict[str, Any]:
         return {"model": asdict(model.cfg)}
 
     def logits(self, model: ConveyerDiffusionLM, tokens: Tensor) -> Tensor:
         return model.forward_causal_and_cache(tokens, 0)[0]
-
-    def sample(self, model: ConveyerDiffusionLM, prompt: Tensor, count: int) -> Tensor:
-        # `generate` attends to everything so far, and would reach positions never trained on.
-        tokens, half = prompt, model.cfg.max_seq_len // 2
-        for done in range(0, count, half):
-            new = min(half, count - done)
-            more = model.generate(tokens[:, -half:], new, _SAMPLER.temperature, _SAMPLER.top_k)
-            tokens = torch.cat([tokens, more[:, -new:]], 1)
-        return tokens
 
     def loss_options(self, settings: RunSettings) -> dict[str, Any]:
         # Tokens inside a prompt carry no loss, so a short window needs short prompts.
@@ -127,6 +110,7 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
 
 class _NTransformer(Recipe[NTransformersModel]):
     name = "n-transformer"
+    load = NTransformersModel.from_checkpoint
     small = RunSettings("small", width=96, layers=2, steps=600, batch_size=32, seq_len=32, lr=5e-3)
     full = RunSettings("full", width=512, layers=4, steps=600, batch_size=32, seq_len=128, lr=1e-3)
     uses_graph_ops = True
@@ -140,9 +124,6 @@ class _NTransformer(Recipe[NTransformersModel]):
         # At their default of 0.5 these terms drive a fresh transformer to a constant output.
         losses = PFLosses(lambda_coh=0.01, lambda_gauge=0.01)
         return NTransformersModel(lm, coupler, losses)
-
-    def load(self, path: Path) -> NTransformersModel:
-        return NTransformersModel.from_checkpoint(path)
 
     def config(self, model: NTransformersModel) -> dict[str, Any]:
         return {
