@@ -1,5 +1,6 @@
 """DDP, FSDP2, and the way between their state and the whole tensors of a checkpoint."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,8 +19,12 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def replicate(model: nn.Module, world: World) -> nn.Module:
     """`model`, with its gradients averaged over the ranks if there are any."""
+    if not world.distributed:
+        return model
     # No buffer changes during training, so none has to be sent at each step.
-    return DistributedDataParallel(model, broadcast_buffers=False) if world.distributed else model
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    option: Any = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, **option)
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
