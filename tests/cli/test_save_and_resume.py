@@ -285,3 +285,10 @@ def test_forgetting_resume_loses_no_earlier_run(capsys):
     assert sorted(map(str, Path().glob("run*"))) == ["run.old1.pt", "run.old2.pt", "run.pt"]
     assert_same_state(torch.load("run.old1.pt"), first)
     assert_same_state(torch.load("run.old2.pt"), second)
+
+
+@pytest.mark.parametrize(("model", "loss"), [("conveyer", 2.1046), ("n-transformer", 0.2123)])
+def test_format_1_scores_as_it_did_when_it_was_saved(model, loss, capsys):
+    Path("text").write_text("abcdefg " * 200)
+    assert train(model, resume=STORED / f"train_format_1_{model}.pt", text="text", steps=None) == 0
+    assert held_out_loss(capsys.readouterr().out) == pytest.approx(loss, abs=2e-4)
