@@ -1,8 +1,12 @@
 """Small CDM models, and changes that users make to one."""
 
 import torch
-from parity import LoRA, unsettle
+import torch.nn.functional as F
+from judging import assert_close
+from parity import LoRA, assert_all_close, gradients, unsettle
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from slotfuse.models import cdm
 
@@ -28,6 +32,29 @@ def small_model(source=cdm, **sizes):
 
 def random_tokens(*shape, device="cpu"):
     return torch.randint(SIZES["vocab_size"], shape).to(device)
+
+
+def loss_from_logits(model, tokens, targets):
+    logits, aux_loss = model(tokens)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + aux_loss
+
+
+def assert_same_loss(model, loss, other, other_loss, tolerance=1e-4):
+    assert_close(loss, other_loss, tolerance, "loss")
+    assert_all_close(gradients(model, loss), gradients(other, other_loss), tolerance)
+
+
+class Shapes(TorchDispatchMode):
+    """Lists each operator that runs, with the shape of each output."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.seen += [(op, x.shape) for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        return result
 
 
 class Bent(nn.Module):

@@ -4,7 +4,16 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from cdm_samples import CHANGES, SIZES, lora, random_tokens, small_model
+from cdm_samples import (
+    CHANGES,
+    SIZES,
+    Shapes,
+    assert_same_loss,
+    lora,
+    loss_from_logits,
+    random_tokens,
+    small_model,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
@@ -13,7 +22,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from slotfuse.models import cdm
@@ -26,29 +34,6 @@ def original(originals):
     import cdm_model_v2
 
     return cdm_model_v2
-
-
-def loss_from_logits(model, tokens, targets):
-    logits, aux_loss = model(tokens)
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + aux_loss
-
-
-def assert_same_loss(model, loss, other, other_loss, tolerance=1e-4):
-    assert_close(loss, other_loss, tolerance, "loss")
-    assert_all_close(gradients(model, loss), gradients(other, other_loss), tolerance)
-
-
-class Shapes(TorchDispatchMode):
-    """Lists each operator that runs, with the shape of each output."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.seen += [(op, x.shape) for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        return result
 
 
 def test_equals_the_recording(backend, device):
@@ -74,7 +59,7 @@ def test_equals_the_original(original, device, sizes, alignment, monkeypatch):
     monkeypatch.setitem(projections.COLUMN_ALIGNMENT, device.type, alignment)
     ours, theirs = (small_model(source, **sizes).to(device) for source in (cdm, original))
     tokens, targets = random_tokens(2, 3, 12, device=device)
-    targets[1, 4:] = -100
+    targets[1, :4] = -100
     assert_close(ours(tokens)[0], theirs(tokens)[0])
     for loss in ours(tokens, targets=targets), loss_from_logits(ours, tokens, targets):
         assert_same_loss(ours, loss, theirs, loss_from_logits(theirs, tokens, targets))

@@ -61,7 +61,9 @@ def test_ragged_prompts_equal_the_uncached_path(device, lengths, max_new):
 @pytest.mark.parametrize("lengths", [[1, 1], [4, 2]])
 def test_steps_can_be_replayed(monkeypatch, lengths):
     model, prompts = lively_model(), random_tokens(2, 4)
-    options = {"prompt_lengths": lengths, "seed": 3, "top_k": 5, "end_token": 28}
+    options = {"prompt_lengths": lengths, "seed": 3, "top_k": 5}
+    unended = model.generate(prompts, 18, **options)
+    options["end_token"] = min(set(unended[0, 4:].tolist()) - set(unended[1].tolist()))
     expected = model.generate(prompts, 18, **options)
     slots = model.generate_with_slots(prompts, 18, Tokenizer(), seed=3)
     monkeypatch.setattr(decoding, "CapturedStep", ReplayedStep)

@@ -1,13 +1,17 @@
 """Checks that a model's training loss works with the rest of PyTorch."""
 
+import sys
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from parity import assert_all_close, gradients
 from replaying import ReplayedStep
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -50,7 +54,7 @@ def check_replays(step, *inputs):
 
 def check_trains_under_ddp(model, tokens, **options):
     """DDP raises on the second step if the first left a parameter out."""
-    with _world_of_one():
+    with world_of_one():
         wrapped = DistributedDataParallel(model)
         wrapped.register_comm_hook(None, noop_hook)
         for _ in range(2):
@@ -59,8 +63,26 @@ def check_trains_under_ddp(model, tokens, **options):
     return actual
 
 
+def fully_sharded(model, parts, param_dtype=None):
+    """`model` under FSDP2, with each of `parts` sharded by itself. Call it in `world_of_one`."""
+    mesh, policy = init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(param_dtype)
+    for module in *parts, model:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model
+
+
+def data_parallel_replica(model):
+    """What `DataParallel` runs on each GPU, made by PyTorch's own code without the broadcast."""
+    with mock.patch.multiple(
+        sys.modules["torch.nn.parallel.replicate"],
+        _broadcast_coalesced_reshape=lambda tensors, *_, **__: [[x.clone() for x in tensors]],
+        _get_device_index=lambda *_: 0,
+    ):
+        return torch.nn.parallel.replicate(model, [0])[0]
+
+
 @contextmanager
-def _world_of_one():
+def world_of_one():
     # Destroying a gloo group right after use can deadlock, and one rank has nothing to send.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:

@@ -171,6 +171,12 @@ def _checked_lengths(idx: Tensor, prompt_lengths: Tensor | Sequence[int] | None)
     return lengths
 
 
+def vocabulary_size(embedding: nn.Module, configured: int) -> int:
+    """How many tokens `embedding` has now, which is more than `configured` once it has grown."""
+    weight = getattr(embedding, "weight", None)
+    return weight.shape[0] if isinstance(weight, Tensor) and weight.dim() == 2 else configured
+
+
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Make the block's random draws on `device` depend on `seed` alone, unless that is None.

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.nn.projections import PackedLinear, Projection
+from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
 
 @dataclass
@@ -26,7 +27,7 @@ class GatedFeedForward:
             and down.bias is None
             and gate.requires_grad
             and not torch.compiler.is_compiling()
-            and not torch._C._are_functorch_transforms_active()
+            and not (in_function_transform() or in_forward_mode())
         ):
             return down.separate(_GatedProduct.apply(gate, up, down.weight))[0]
         return down(F.silu(gate) * up)[0]

@@ -16,18 +16,21 @@ from slotfuse.nn.norm import RMSNorm
 from slotfuse.torch_internals import has_hooks, is_parametrized, own_parameters
 
 
-def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear) -> bool:
+def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear, *, parts: bool = True) -> bool:
     """Whether calling `module` does just what the code of `kind` says, with ordinary tensors.
 
     It does not if it, or one of its fused parts, is wrapped, overridden, hooked, parametrized,
     quantized or sharded. For `nn.RMSNorm`, ours counts too, and the weight must be a vector.
+    ``parts=False`` is for a caller that skips the module's own code but still calls its children.
     """
     if kind is nn.RMSNorm:
         weight = getattr(module, "weight", None)
         if not isinstance(weight, Tensor) or weight.dim() != 1:
             return False
         kind = RMSNorm if isinstance(module, RMSNorm) else kind
-    return runs_as(module, kind) and not has_hooks(module) and is_plain_inside(module, kind)
+    if not runs_as(module, kind) or has_hooks(module):
+        return False
+    return is_plain_inside(module, kind) if parts else _keeps_methods(module, kind)
 
 
 def is_plain_inside(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -40,7 +43,7 @@ def is_plain_inside(module: nn.Module, kind: type[nn.Module]) -> bool:
     for name, part_kind in getattr(kind, "fused_parts", {}).items():
         if not is_plain(getattr(module, name), part_kind):
             return False
-    return all(runs_as(module, kind, name) for name in getattr(kind, "fused_methods", ()))
+    return _keeps_methods(module, kind)
 
 
 def runs_as(module: nn.Module, kind: type[nn.Module], method: str = "forward") -> bool:
@@ -63,6 +66,10 @@ def can_capture(model: nn.Module) -> bool:
         for module in model.modules()
         for name in ("forward", *getattr(module, "fused_methods", ()))
     )
+
+
+def _keeps_methods(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return all(runs_as(module, kind, name) for name in getattr(kind, "fused_methods", ()))
 
 
 def _function(module: nn.Module, name: str) -> object:

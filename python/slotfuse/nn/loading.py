@@ -16,6 +16,7 @@ class Loadable(ObservedModule):
 
     **Ties.** `to_empty` and most loaders give each owner of a shared parameter a new one, after
     which the owners would train apart. List the ties in `ties` and call `tie` in ``__init__``.
+    PEFT then expects a method ``get_input_embeddings``.
 
     **Tables.** Return them from `make_tables` and call `reset_tables` in ``__init__``. Each becomes
     a plain attribute, because loaders leave raw memory in a buffer that is not in the state dict.

@@ -82,6 +82,6 @@ def _up_to_last_target(targets: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     targets_before = F.pad((targets != IGNORE_INDEX).cumsum(1), (1, 0))  # [B, T + 1]
     if cu_seqlens is None:
         return targets_before[:, :-1] < targets_before[:, -1:]
-    ends = F.pad(cu_seqlens.long().clamp(0, length), (0, 1), value=length)
+    ends = torch.cat([cu_seqlens.clamp(0, length), cu_seqlens.new_full((1,), length)]).long()
     own_end = ends[torch.searchsorted(ends, torch.arange(length, device=ends.device), right=True)]
     return targets_before[:, :-1] < targets_before[:, own_end]

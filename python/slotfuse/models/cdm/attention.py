@@ -1,13 +1,14 @@
 """CDM's attention over the tokens."""
 
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from slotfuse.models.cdm.cache import LayerCache
 from slotfuse.models.cdm.config import CDMConfigV2
-from slotfuse.nn.attention import Documents, attend, attend_documents
+from slotfuse.nn.attention import attend
+from slotfuse.nn.cache import KVCache
+from slotfuse.nn.documents import attend_documents, check_documents, document_positions
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loading import Loadable
 from slotfuse.nn.projections import fuse
@@ -15,6 +16,16 @@ from slotfuse.nn.rotary import rotary_phases
 from slotfuse.ops.rope import rope
 
 _THETA = 10000
+
+
+class LayerState(NamedTuple):
+    """What one block remembers during generation, and where the tokens of this pass go."""
+
+    cache: KVCache
+    slots: Tensor  # [2, B, K, n_kv_heads, d_head], the slots' keys and values, updated in place
+    positions: Tensor  # [T] for the prompts, [B, 1] for a step
+    mask: Tensor | None = None  # for a step: which of the cached keys it sees
+    padding: Tensor | None = None  # for the prompts: [B, T, 1], True past a row's end
 
 
 class RoPE(Loadable):
@@ -58,6 +69,8 @@ class RoPE(Loadable):
 class GroupedHeads(nn.Module):
     """The four projections of an attention layer whose query heads share keys and values."""
 
+    fused_parts: ClassVar = {"q_proj": nn.Linear, "k_proj": nn.Linear, "v_proj": nn.Linear}
+
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()
         self.n_heads, self.n_kv_heads = cfg.n_heads, cfg.n_kv_heads
@@ -81,11 +94,11 @@ class CausalSelfAttention(GroupedHeads):
         self.rope = RoPE(self.d_head, cfg.max_len)
 
     def forward(
-        self, x: Tensor, *, cu_seqlens: Tensor | None = None, cache: LayerCache | None = None
+        self, x: Tensor, *, cu_seqlens: Tensor | None = None, state: LayerState | None = None
     ) -> Tensor:
         """``[B, T, d_model]`` to the same."""
         q, k, v = fuse(self.q_proj, self.k_proj, self.v_proj)(x)
-        return self.o_proj(self.mix(q, k, v, cu_seqlens, cache))
+        return self.o_proj(self.mix(q, k, v, cu_seqlens, state))
 
     def forward_cached(
         self, x_t: Tensor, past_kv: tuple[Tensor, Tensor] | None, position: int
@@ -100,29 +113,30 @@ class CausalSelfAttention(GroupedHeads):
         return self.o_proj(out.flatten(2)), (k, v)
 
     def mix(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, cache: LayerCache | None
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, state: LayerState | None
     ) -> Tensor:
         """Everything between the input projections and `o_proj`."""
         q, k, v = self.heads(q, k, v)
         if cu_seqlens is not None:
-            documents = Documents.locate(cu_seqlens, q.shape[1], longest=self.rope.cos.shape[2])
-            q, k = self._rotate(q, k, documents.positions)
-            return attend_documents(q, k, v, documents).flatten(2)
-        q, k = self._rotate(q, k, None if cache is None else cache.span.positions)
-        if cache is not None:
-            keys, values = cache.tokens.write(k, v, cache.span.positions)
-            if cache.span.mask is not None:
-                return attend(q, keys, values, mask=cache.span.mask).flatten(2)
+            length, max_len = q.shape[1], self.rope.cos.shape[2]
+            check_documents("CausalSelfAttention", cu_seqlens, length, max_len)
+            q, k = self._rotate(q, k, document_positions(cu_seqlens, length))
+            return attend_documents(q, k, v, cu_seqlens, max_len).flatten(2)
+        q, k = self._rotate(q, k, None if state is None else state.positions)
+        if state is not None:
+            keys, values = state.cache.write(k, v, state.positions)
+            if state.mask is not None:
+                return attend(q, keys, values, mask=state.mask).flatten(2)
         return attend(q, k, v, causal=True).flatten(2)
 
     def _rotate(self, q: Tensor, k: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         if is_plain(self.rope, RoPE):
             return self.rope.rotate(q, k, positions)
-        where = given(positions=positions)
+        where = without_none(positions=positions)
         q, k = (self.rope(x.transpose(1, 2), **where).transpose(1, 2) for x in (q, k))
         return q, k
 
 
-def given(**options: Any) -> dict[str, Any]:
+def without_none(**options: Any) -> dict[str, Any]:
     """The options that are set. Without any, a module is called just as the authors call it."""
     return {name: value for name, value in options.items() if value is not None}

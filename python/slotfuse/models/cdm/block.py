@@ -1,16 +1,17 @@
 """One layer of CDM."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from slotfuse.models.cdm.attention import CausalSelfAttention, RoPE, given
-from slotfuse.models.cdm.cache import LayerCache
+from slotfuse.models.cdm.attention import CausalSelfAttention, LayerState, RoPE, without_none
 from slotfuse.models.cdm.config import CDMConfigV2
-from slotfuse.models.cdm.folding import can_skip_slots, fold
+from slotfuse.models.cdm.folding import FoldedInputs, SlotInputs, fold_inputs
 from slotfuse.models.cdm.memory import CompetitiveDockingMemory, SlotCrossAttention
 from slotfuse.nn.feed_forward import GatedFeedForward
-from slotfuse.nn.fusion import is_plain, runs_as
+from slotfuse.nn.fusion import is_plain, is_plain_inside, is_watched, runs_as
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import add_normalize, normalize
 from slotfuse.nn.projections import fuse
@@ -18,6 +19,7 @@ from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.ops.gates import slot_gates
 from slotfuse.ops.sequences import check_sequences
+from slotfuse.precision import wide_dtype
 
 
 class FFN(nn.Module):
@@ -31,9 +33,9 @@ class FFN(nn.Module):
         self.dropout = nn.Dropout(cfg.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.bind()(x)
+        return self.prepare()(x)
 
-    def bind(self) -> Callable[[Tensor], Tensor]:
+    def prepare(self) -> Callable[[Tensor], Tensor]:
         """`forward`, with the weights prepared once."""
         feed_forward = GatedFeedForward(fuse(self.gate, self.up), fuse(self.down))
         return lambda x: self.dropout(feed_forward(x))
@@ -41,6 +43,13 @@ class FFN(nn.Module):
 
 class CDMBlockV2(nn.Module):
     """Attention over the tokens and over the slots side by side, then a feed-forward layer."""
+
+    fused_parts: ClassVar = {
+        "self_attn": CausalSelfAttention,
+        "slot_xattn": SlotCrossAttention,
+        "cdm": CompetitiveDockingMemory,
+        **dict.fromkeys(["norm_sa", "norm_sx", "norm_cdm"], nn.RMSNorm),
+    }
 
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()
@@ -64,9 +73,9 @@ class CDMBlockV2(nn.Module):
         check.tensor("x", x, "B T d_model")
         check_sequences(check, cu_seqlens)
         if not return_slots and can_skip_slots(self):
-            return SlotFreePass(self).run(x, cu_seqlens)
+            return PreparedBlock(self).forward(x, cu_seqlens)
 
-        packing = given(cu_seqlens=cu_seqlens)
+        packing = without_none(cu_seqlens=cu_seqlens)
         slots, gates = self.cdm(normalize(self.norm_cdm, x), **packing)
         attended = self.self_attn(normalize(self.norm_sa, x), **packing)
         recalled = self.slot_xattn(normalize(self.norm_sx, x), slots)
@@ -89,8 +98,91 @@ class CDMBlockV2(nn.Module):
         return x_t + self.ffn(h), slot_state, new_kv, gates
 
 
-def takes_cache(block: CDMBlockV2) -> bool:
-    """Whether every part of `block` that looks at earlier tokens can work from a `LayerCache`."""
+class PreparedBlock:
+    """A block that `can_skip_slots`, with its weights prepared for one pass or one generation.
+
+    It is fused if it can be, and otherwise calls the block's norms and projections.
+    """
+
+    def __init__(self, block: CDMBlockV2) -> None:
+        self.block = block
+        self.folded = fold(block)
+        recall, initial = block.slot_xattn, block.cdm.slot_init
+        if self.folded is None:
+            self.initial_slots = recall.heads(recall.k_proj(initial), recall.v_proj(initial))
+        else:
+            self.initial_slots = recall.heads(*self.folded.initial_slots)
+            self.attention_out = fuse(block.self_attn.o_proj)
+        self.recall_out = fuse(recall.o_proj)
+        self.feed_forward = block.ffn.prepare() if is_plain(block.ffn, FFN) else block.ffn
+
+    def forward(
+        self, x: Tensor, cu_seqlens: Tensor | None = None, state: LayerState | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The block's output and its gates."""
+        attended, slot_inputs = self._attend_and_project(x, cu_seqlens, state)
+        recalled, gates = self._recall(slot_inputs, cu_seqlens, state)
+        h, x = add_normalize(self.block.norm_ff, self.block.dropout(attended + recalled), x)
+        return x + self.feed_forward(h), gates
+
+    def new_slots(self, batch: int) -> Tensor:
+        """`LayerState.slots` before the first token."""
+        slots = torch.stack(self.initial_slots)[:, None]
+        return slots.to(wide_dtype(slots)).repeat(1, batch, 1, 1, 1)
+
+    def _attend_and_project(
+        self, x: Tensor, cu_seqlens: Tensor | None, state: LayerState | None
+    ) -> tuple[Tensor, SlotInputs]:
+        block, memory, recall = self.block, self.block.cdm, self.block.slot_xattn
+        if self.folded is not None:
+            (q, k, v), slot_inputs = self.folded.project(x)
+            mixed = block.self_attn.mix(q, k, v, cu_seqlens, state)
+            return self.attention_out(mixed)[0], slot_inputs
+        options = without_none(cu_seqlens=cu_seqlens, state=state)
+        attended = block.self_attn(normalize(block.norm_sa, x), **options)
+        h = normalize(block.norm_cdm, x)
+        q, written = recall.q_proj(normalize(block.norm_sx, x)), memory.write_proj(h)
+        k, v = recall.k_proj(written), recall.v_proj(written)
+        return attended, SlotInputs(q, k, v, memory.route(h), memory.eta(h))
+
+    def _recall(
+        self, inputs: SlotInputs, cu_seqlens: Tensor | None, state: LayerState | None
+    ) -> tuple[Tensor, Tensor]:
+        """Read the slots and write them. Returns what was read, and the gates."""
+        q, k, v = self.block.slot_xattn.heads(inputs.q, inputs.k, inputs.v)
+        write, log_keep = slot_gates(inputs.route_logits, inputs.eta_logits)
+        keys, values = self.initial_slots if state is None else state.slots.unbind()
+        if state is not None and state.padding is not None:
+            write, log_keep = (x.masked_fill(state.padding, 0) for x in (write, log_keep))
+        out, final = gated_slot_attention(
+            q, k, v, write, log_keep,
+            read_before_write=True, initial_state=(keys, values), cu_seqlens=cu_seqlens,
+        )  # fmt: skip
+        if state is not None:
+            torch.stack(final, out=state.slots)
+        return self.recall_out(out.flatten(2))[0], write
+
+
+def fold(block: CDMBlockV2) -> FoldedInputs | None:
+    """The block's inputs as one norm and one product, or None if its modules have to be called."""
+    if not is_plain_inside(block, CDMBlockV2):
+        return None
+    norms = block.norm_sa, block.norm_sx, block.norm_cdm
+    return fold_inputs(block.self_attn, block.slot_xattn, block.cdm, norms)
+
+
+def can_skip_slots(block: CDMBlockV2) -> bool:
+    """Whether no one would see the slots, and their projections are sure to be affine."""
+    return (
+        is_plain(block.cdm, CompetitiveDockingMemory, parts=False)
+        and is_plain(block.slot_xattn, SlotCrossAttention, parts=False)
+        and _is_affine(block.slot_xattn.k_proj)
+        and _is_affine(block.slot_xattn.v_proj)
+    )
+
+
+def can_use_cache(block: CDMBlockV2) -> bool:
+    """Whether every part of `block` that looks at earlier tokens can work from a `LayerState`."""
     return (
         runs_as(block, CDMBlockV2)
         and runs_as(block.self_attn, CausalSelfAttention)
@@ -99,64 +191,6 @@ def takes_cache(block: CDMBlockV2) -> bool:
     )
 
 
-class SlotFreePass:
-    """The forward pass of a block that `can_skip_slots`, with its weights prepared once."""
-
-    def __init__(self, block: CDMBlockV2) -> None:
-        self.block = block
-        self.folded = fold(block)
-        self.attention_out = None if self.folded is None else fuse(block.self_attn.o_proj)
-        self.recall_out = fuse(block.slot_xattn.o_proj)
-        self.feed_forward = block.ffn.bind() if is_plain(block.ffn, FFN) else block.ffn
-
-    def run(
-        self, x: Tensor, cu_seqlens: Tensor | None = None, cache: LayerCache | None = None
-    ) -> tuple[Tensor, Tensor]:
-        block = self.block
-        if self.folded is not None and self.attention_out is not None:
-            q, k, v, *for_slots = self.folded.project(x)
-            (attended,) = self.attention_out(block.self_attn.mix(q, k, v, cu_seqlens, cache))
-            initial = self.folded.initial
-        else:
-            options = given(cu_seqlens=cu_seqlens, cache=cache)
-            attended = block.self_attn(normalize(block.norm_sa, x), **options)
-            for_slots, initial = self._project_in_turn(x)
-        recalled, gates = self._recall(for_slots, initial, cu_seqlens, cache)
-        h, x = add_normalize(block.norm_ff, block.dropout(attended + recalled), x)
-        return x + self.feed_forward(h), gates
-
-    def _project_in_turn(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """What `Folded` gives for the slots, by calling each module."""
-        memory, slots = self.block.cdm, self.block.slot_xattn
-        h = normalize(self.block.norm_cdm, x)
-        q, written = slots.q_proj(normalize(self.block.norm_sx, x)), memory.write_proj(h)
-        projected = [
-            q,
-            slots.k_proj(written),
-            slots.v_proj(written),
-            memory.route(h),
-            memory.eta(h),
-        ]
-        return projected, [slots.k_proj(memory.slot_init), slots.v_proj(memory.slot_init)]
-
-    def _recall(
-        self,
-        projected: Sequence[Tensor],
-        initial: Sequence[Tensor],
-        cu_seqlens: Tensor | None,
-        cache: LayerCache | None,
-    ) -> tuple[Tensor, Tensor]:
-        """Read the slots and write them. Returns what was read, and the gates."""
-        q, k, v, keys, values = self.block.slot_xattn.heads(*projected[:3], *initial)
-        write, log_keep = slot_gates(*projected[3:])
-        if cache is not None and cache.slots is not None:
-            keys, values = cache.slots
-        if cache is not None and cache.span.padding is not None:
-            write, log_keep = (x.masked_fill(cache.span.padding, 0) for x in (write, log_keep))
-        out, final = gated_slot_attention(
-            q, k, v, write, log_keep,
-            read_before_write=True, initial_state=(keys, values), cu_seqlens=cu_seqlens,
-        )  # fmt: skip
-        if cache is not None:
-            cache.keep_slots(final)
-        return self.recall_out(out.flatten(2))[0], write
+def _is_affine(layer: nn.Module) -> bool:
+    """A linear layer, parametrized or not, or a LoRA layer as PEFT and loralib name its parts."""
+    return (runs_as(layer, nn.Linear) or hasattr(layer, "lora_A")) and not is_watched(layer)

@@ -1,11 +1,11 @@
-"""A block's projections, rearranged so that it never builds its slots.
+"""A block's input projections, rearranged so that it never builds its slots.
 
 A slot is a weighted mean of its initial value and the tokens' writes, so an affine map commutes
 with the scan. The block can then project each token to a key and a value once, and scan those.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,67 +13,56 @@ from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import CausalSelfAttention
 from slotfuse.models.cdm.memory import CompetitiveDockingMemory, SlotCrossAttention
-from slotfuse.nn.fusion import is_plain, runs_as
 from slotfuse.nn.projections import PackedLinear, pack, product_dtype
 from slotfuse.ops.norm import rms_norm
 from slotfuse.precision import without_autocast
-from slotfuse.torch_internals import has_hooks
-
-if TYPE_CHECKING:
-    from slotfuse.models.cdm.block import CDMBlockV2
 
 
-class Folded(NamedTuple):
+class SlotInputs(NamedTuple):
+    """What each token brings to the slots, all ``[B, T, ...]``."""
+
+    q: Tensor
+    k: Tensor  # the key of what the token writes
+    v: Tensor
+    route_logits: Tensor
+    eta_logits: Tensor
+
+
+class FoldedInputs(NamedTuple):
     """A block's three input norms and nine input projections, as one norm and one product."""
 
     product: PackedLinear
     eps: float | None
-    initial: Sequence[Tensor]  # the initial slots' keys and values
+    initial_slots: Sequence[Tensor]  # their keys and values
 
-    def project(self, x: Tensor) -> Sequence[Tensor]:
-        """q, k and v for the tokens; q, k and v for the slots; the route and eta logits."""
-        return self.product(rms_norm(x, None, self.eps, out_dtype=product_dtype(x)))
-
-
-def can_skip_slots(block: "CDMBlockV2") -> bool:
-    """Whether no one would see the slots, and their projections are sure to be affine."""
-    return (
-        is_plain(block.cdm, CompetitiveDockingMemory)
-        and runs_as(block.cdm, CompetitiveDockingMemory, "compute_gates")
-        and is_plain(block.slot_xattn, SlotCrossAttention)
-        and _is_affine(block.slot_xattn.k_proj)
-        and _is_affine(block.slot_xattn.v_proj)
-    )
+    def project(self, x: Tensor) -> tuple[Sequence[Tensor], SlotInputs]:
+        """q, k and v for the attention over the tokens, and the inputs of the slots."""
+        q, k, v, *rest = self.product(rms_norm(x, None, self.eps, out_dtype=product_dtype(x)))
+        return (q, k, v), SlotInputs(*rest)
 
 
-def _is_affine(layer: nn.Module) -> bool:
-    """A linear layer, parametrized or not, or a LoRA layer as PEFT and loralib name its parts."""
-    known = runs_as(layer, nn.Linear) or hasattr(layer, "lora_A")
-    return known and not any(has_hooks(part) for part in layer.modules())
+def fold_inputs(
+    attention: CausalSelfAttention,
+    recall: SlotCrossAttention,
+    memory: CompetitiveDockingMemory,
+    norms: Sequence[nn.RMSNorm],
+) -> FoldedInputs | None:
+    """Fold three plain modules and the norm before each.
 
-
-def fold(block: "CDMBlockV2") -> Folded | None:
-    """Fold a block that `can_skip_slots`, unless one of the modules involved has to be called."""
-    tokens, slots, memory = block.self_attn, block.slot_xattn, block.cdm
-    norms = block.norm_sa, block.norm_sx, block.norm_cdm
-    if not is_plain(tokens, CausalSelfAttention):
-        return None
-    if not all(is_plain(norm, nn.RMSNorm) and norm.eps == norms[0].eps for norm in norms):
-        return None
-    direct = [tokens.q_proj, tokens.k_proj, tokens.v_proj, slots.q_proj]
-    gating = [memory.route, memory.eta]
-    chained = [slots.k_proj, slots.v_proj, memory.write_proj]
-    if not all(is_plain(layer) for layer in direct + gating + chained):
-        return None
-    if any(layer.bias is not None for layer in chained):
+    The result is None if the norms differ in `eps`, or if a bias lies between a write and its key.
+    """
+    chained = recall.k_proj, recall.v_proj, memory.write_proj
+    if any(norm.eps != norms[0].eps for norm in norms) or any(x.bias is not None for x in chained):
         return None
 
-    read = torch.cat([slots.k_proj.weight, slots.v_proj.weight])
+    read = torch.cat([recall.k_proj.weight, recall.v_proj.weight])
     with without_autocast(read):
         written = (read @ memory.write_proj.weight).chunk(2)
-        initial = F.linear(memory.slot_init, read).chunk(2, -1)
+        initial_slots = F.linear(memory.slot_init, read).chunk(2, -1)
+    direct = [attention.q_proj, attention.k_proj, attention.v_proj, recall.q_proj]
+    gating = [memory.route, memory.eta]
     weights = [*(layer.weight for layer in direct), *written, *(layer.weight for layer in gating)]
     biases = [*(layer.bias for layer in direct), None, None, *(layer.bias for layer in gating)]
     rows = [sum(w.shape[0] for w in fed) for fed in (weights[:3], weights[3:4], weights[4:])]
     scale = torch.cat([norm.weight.expand(n, -1) for norm, n in zip(norms, rows, strict=True)])
-    return Folded(pack(weights, biases, scale), norms[0].eps, initial)
+    return FoldedInputs(pack(weights, biases, scale), norms[0].eps, initial_slots)

@@ -1,23 +1,21 @@
 """CDM's steps for the generation loop."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from slotfuse.models.cdm.block import SlotFreePass, takes_cache
-from slotfuse.models.cdm.cache import LayerCache, Span
-from slotfuse.models.decoding import Generation, can_capture
-from slotfuse.nn.attention import additive_mask
+from slotfuse.models.cdm.attention import LayerState
+from slotfuse.models.cdm.block import PreparedBlock, can_use_cache
+from slotfuse.models.cdm.network import CDMNetwork
+from slotfuse.models.decoding import Generation
+from slotfuse.nn.cache import KVCache
+from slotfuse.nn.fusion import can_capture, is_watched
 from slotfuse.nn.pre_norm import normalize
 from slotfuse.nn.projections import fuse, product_dtype
-from slotfuse.torch_internals import has_hooks
-
-if TYPE_CHECKING:
-    from slotfuse.models.cdm.model import CDMLanguageModelV2
 
 
-class Decoder:
+class CDMDecoder:
     """Completes a `Generation`, from caches for as long as every row fits in ``max_len``.
 
     After that the window slides. Dropping a token changes every later state, so each step is then
@@ -29,13 +27,13 @@ class Decoder:
     """
 
     def __init__(
-        self, model: "CDMLanguageModelV2", generation: Generation, *, record_gates: bool = False
+        self, model: CDMNetwork, generation: Generation, *, record_gates: bool = False
     ) -> None:
         self.model, self.generation = model, generation
         self.blocks: list[Any] = list(model.blocks)
         self.head = fuse(model.head)
         self.longest = max(generation.starts, default=0)  # the most tokens that a row has so far
-        self.hooked = any(has_hooks(module) for module in model.modules())
+        self.hooked = is_watched(model)
         self.gates: Tensor | None = None
         if record_gates:
             shape = generation.tokens.shape[1], len(model.blocks), model.cfg.K
@@ -49,38 +47,37 @@ class Decoder:
             return
         capture, max_len = can_capture(model), model.cfg.max_len
         steps = min(generation.steps_left, max_len - self.longest + 1)
-        if steps > 0 and not self.hooked and all(takes_cache(block) for block in self.blocks):
+        if steps > 0 and not self.hooked and all(can_use_cache(block) for block in self.blocks):
             self._run_cached(steps, capture)
             self.longest += steps
         generation.run(self._window_step, capture=capture and self.longest >= max_len)
 
     def _run_cached(self, steps: int, capture: bool) -> None:
         model, generation = self.model, self.generation
-        passes = [SlotFreePass(block) for block in self.blocks]
-        caches = [LayerCache(capacity=self.longest + steps - 1) for _ in passes]
-        places = torch.arange(caches[0].tokens.capacity, device=generation.tokens.device)
+        tokens, blocks = generation.tokens, [PreparedBlock(block) for block in self.blocks]
+        caches = [KVCache(self.longest + steps - 1) for _ in blocks]
+        slots = [block.new_slots(tokens.shape[0]) for block in blocks]
 
-        def run_blocks(x: Tensor, span: Span) -> tuple[Tensor, list[Tensor]]:
+        def run_blocks(x: Tensor, positions: Tensor, **seen: Tensor) -> tuple[Tensor, list[Tensor]]:
             gates = []
-            for block, cache in zip(passes, caches, strict=True):
-                cache.span = span
-                x, layer_gates = block.run(x, cache=cache)
+            for block, cache, own_slots in zip(blocks, caches, slots, strict=True):
+                state = LayerState(cache, own_slots, positions, **seen)
+                x, layer_gates = block.forward(x, state=state)
                 gates.append(layer_gates)
             return x, gates
 
         def step() -> Tensor:
             x, positions = model.embed(generation.previous()), generation.position - 1
-            mask = additive_mask(places <= positions, product_dtype(x))
-            x, gates = run_blocks(x, Span(positions, mask=mask[:, None, None]))
+            x, gates = run_blocks(x, positions, mask=caches[0].mask(positions, product_dtype(x)))
             if self.gates is not None:
                 self._record(self.gates, torch.stack(gates)[:, 0, 0])
             return self._logits(x)[:, 0]
 
         # Each prompt's last token is left to the first step, so that all steps are alike.
         if width := self.longest - 1:
-            padding = places[:width] >= generation.position - 1
-            prompts = model.embed(generation.tokens[:, :width])
-            run_blocks(prompts, Span(places[:width], padding=padding[..., None]))
+            positions = torch.arange(width, device=tokens.device)
+            padding = positions >= generation.position - 1
+            run_blocks(model.embed(tokens[:, :width]), positions, padding=padding[..., None])
         generation.run(step, capture=capture, limit=steps)
 
     def _window_step(self) -> Tensor:

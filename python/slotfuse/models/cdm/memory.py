@@ -1,16 +1,19 @@
 """CDM's slots: writing them, reading them, and the loss that keeps them all in use."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import GroupedHeads
 from slotfuse.models.cdm.config import CDMConfigV2
+from slotfuse.nn.documents import document_sums
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.gates import slot_gates
 from slotfuse.ops.scan import gated_scan
 from slotfuse.ops.sequences import check_sequences
 from slotfuse.ops.slot_attention import slot_attention
-from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.precision import wide_dtype
 
 INIT_STD = 0.02
 
@@ -18,6 +21,7 @@ INIT_STD = 0.02
 class CompetitiveDockingMemory(nn.Module):
     """K slots that compete for each token. Calling it builds them, which a block avoids."""
 
+    fused_parts: ClassVar = {"route": nn.Linear, "eta": nn.Linear, "write_proj": nn.Linear}
     fused_methods = ("compute_gates",)
 
     def __init__(self, cfg: CDMConfigV2) -> None:
@@ -80,23 +84,24 @@ def marginal_entropy_loss(gates: Tensor, cu_seqlens: Tensor | None = None) -> Te
     check = Arguments("marginal_entropy_loss")
     check.tensor("gates", gates, "B T K")
     check_sequences(check, cu_seqlens)
-    return mean_entropy_loss(gates, cu_seqlens)
+    return summed_entropy_loss([gates], None, cu_seqlens)
 
 
-def mean_entropy_loss(gates: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """`marginal_entropy_loss` for the gates of several layers at once, joined along B."""
-    gates = gates.to(wide_dtype(gates))
+def summed_entropy_loss(
+    gates: list[Tensor], real: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    """The sum of each layer's `marginal_entropy_loss` over the tokens that are `real`, ``[B, T]``.
+
+    A sequence without a real token does not count.
+    """
+    stacked = torch.stack(gates, 2).to(wide_dtype(*gates))  # [B, T, layers, K]
+    if real is None:
+        real = torch.ones_like(stacked[:, :, 0, 0], dtype=torch.bool)
+    counted = real[..., None, None].to(stacked.dtype)
     if cu_seqlens is None:
-        return _negative_entropy(gates.mean(1)).mean()
-    tokens = torch.arange(gates.shape[1], device=gates.device)
-    starts, ends = cu_seqlens[:-1, None], cu_seqlens[1:, None]
-    members = ((starts <= tokens) & (tokens < ends)).to(gates.dtype)  # [N, T]
-    # A product sums in a fixed order, which index_add does not on a GPU.
-    with without_autocast(gates):
-        usage = torch.einsum("nt,btk->bnk", members, gates) / (ends - starts).clamp_min(1)
-    return _negative_entropy(usage).mean(0).sum() / (ends > starts).sum()
-
-
-def _negative_entropy(usage: Tensor) -> Tensor:
+        totals, lengths = (stacked * counted).sum(1), counted.sum(1)
+    else:
+        totals, lengths = (document_sums(x[0], cu_seqlens) for x in (stacked * counted, counted))
+    usage = totals / lengths.clamp_min(1)  # [sequences, layers, K]
     share = usage / (usage.sum(-1, keepdim=True) + 1e-8)
-    return (share * (share + 1e-12).log()).sum(-1)
+    return (share * (share + 1e-12).log()).sum() / (lengths > 0).sum().clamp_min(1)

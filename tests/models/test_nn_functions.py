@@ -9,13 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judging import TOLERANCE, assert_close
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from slotfuse.nn import projections
-from slotfuse.nn.attention import Documents, additive_mask, attend, attend_documents
+from slotfuse import rms_norm_rope, rope
+from slotfuse.nn import RMSNormRotary, RotaryEmbedding, documents, projections
+from slotfuse.nn.attention import attend
 from slotfuse.nn.cache import KVCache
+from slotfuse.nn.documents import attend_documents
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
-from slotfuse.nn.loss import head_cross_entropy
+from slotfuse.nn.loss import head_cross_entropy, linear_cross_entropy
 from slotfuse.nn.projections import fuse
 
 
@@ -108,7 +112,7 @@ def test_loss_equals_cross_entropy(device, tokens, vocab, dtype):
 def test_loss_keeps_no_logits():
     head, hidden = nn.Linear(4, 100, bias=False), torch.randn(50, 4, requires_grad=True)
     saved = saved_tensors(lambda: head_cross_entropy(hidden, head, torch.randint(100, (50,))))
-    assert max(x.numel() for x in saved) == 128 * 4
+    assert max(x.numel() for x in saved) == head.weight.numel()
 
 
 def test_loss_compiles_for_any_number_of_tokens():
@@ -139,11 +143,14 @@ def test_loss_refuses_a_padded_column_and_a_second_derivative():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("lengths", [[3], [0, 1, 7, 0, 7, 2], [7, 7], [1] * 9], ids=str)
-def test_documents_attend_to_themselves(device, dtype, lengths):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_documents_attend_to_themselves(device, dtype, lengths, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(documents, "_is_free_to_read", lambda _: False)
     total = sum(lengths)
     q, k, v = (torch.randn(1, total, n, 8).to(device, dtype).requires_grad_() for n in (4, 2, 2))
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
-    out = attend_documents(q, k, v, Documents.locate(offsets, total, longest=7))
+    out = attend_documents(q, k, v, offsets, longest=7)
     visible = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool().to(device)
     inputs = [v] if max(lengths) == 1 else [q, k, v]  # a lone key leaves q and k no gradient
     assert_same_function(out, attention_by_definition(q, k, v, visible), inputs, TOLERANCE[dtype])
@@ -158,8 +165,9 @@ def test_a_cached_token_attends_to_its_own_row(device, groups):
     cache.write(k[:, :4], v[:, :4], torch.arange(4, device=device))
     newest = torch.arange(2, device=device)[:, None], places
     keys, values = cache.write(k[newest], v[newest], places)
-    mask = additive_mask(torch.arange(cache.capacity, device=device) <= places, q.dtype)
-    assert_close(attend(q[newest], keys, values, mask=mask[:, None, None]), expected[newest])
+    assert_close(
+        attend(q[newest], keys, values, mask=cache.mask(places, q.dtype)), expected[newest]
+    )
 
 
 def test_the_output_of_a_padded_head_can_be_edited_in_place():
@@ -179,3 +187,86 @@ def test_the_loss_sums_many_float16_tokens_without_overflow():
     with torch.autocast("cpu", torch.float16):
         loss = head_cross_entropy(hidden, head, targets)
     assert_close(torch.autograd.grad(loss, head.weight)[0], expected, TOLERANCE[torch.float16])
+
+
+@given(st.booleans(), st.sampled_from(["mean", "sum"]), st.sampled_from([-100, 3]))
+def test_linear_cross_entropy_equals_pytorchs(bias, reduction, ignore_index):
+    head, hidden = nn.Linear(4, 11, bias=bias), torch.randn(2, 5, 4, requires_grad=True)
+    targets = torch.randint(11, (2, 5)).index_fill(1, torch.tensor(1), ignore_index)
+    options = {"ignore_index": ignore_index, "reduction": reduction}
+    # An ignored token's hidden state may hold anything.
+    spoiled = hidden.index_fill(1, torch.tensor(1), torch.nan)
+    loss = linear_cross_entropy(spoiled, head.weight, targets, bias=head.bias, **options)
+    expected = F.cross_entropy(head(hidden).flatten(0, 1), targets.flatten(), **options)
+    assert_same_function(loss, expected, [hidden, *head.parameters()])
+
+
+def test_linear_cross_entropy_refuses_bad_arguments():
+    hidden, weight, targets = torch.randn(3, 4), torch.randn(5, 4), torch.zeros(3).long()
+    with pytest.raises(ValueError, match="reduction must be 'mean' or 'sum', got 'none'"):
+        linear_cross_entropy(hidden, weight, targets, reduction="none")
+    with pytest.raises(ValueError, match=r"weight must have shape \[V, D=4\]"):
+        linear_cross_entropy(hidden, weight.T, targets)
+
+
+def test_float16_gradients_are_scaled_before_they_are_rounded():
+    head, hidden = nn.Linear(8, 512, bias=False), 0.1 * torch.randn(64, 8)
+    hidden[:, 0], targets = 1, torch.randint(256, (64,))
+    head.weight.data[256:, 0] = -12  # rare tokens, each with a probability near 2e-8
+    (expected,) = torch.autograd.grad(F.cross_entropy(head(hidden), targets), head.weight)
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(head.parameters())
+    with torch.autocast("cpu", torch.float16):
+        loss = head_cross_entropy(hidden, head, targets)
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    for rows in slice(256), slice(256, None):
+        assert_close(head.weight.grad[rows], expected[rows], TOLERANCE[torch.float16])
+
+
+def test_packed_attention_costs_by_document_length():
+    q, offsets, flops = torch.randn(1, 256, 2, 8), torch.arange(0, 257, 8), []
+    for longest in 8, 256:
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            attend_documents(q, q, q, offsets, longest)
+        flops.append(counter.get_total_flops())
+    assert flops == [2 * 2 * q.numel() * 8] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"mask": torch.ones(3, 3).bool()}])
+def test_attention_leaves_cudnn_out(monkeypatch, options):
+    flags, seen, q = torch.backends.cuda, [], torch.randn(1, 3, 2, 8)
+
+    def spy(q, *_, **__):
+        seen.append((flags.cudnn_sdp_enabled(), flags.flash_sdp_enabled()))
+        return q
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    attend(q, q, q, **options)
+    for chosen in SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION:
+        with sdpa_kernel(chosen):
+            attend(q, q, q, **options)
+    assert seen == [(False, True), (False, False), (True, False)]
+    assert flags.cudnn_sdp_enabled()
+
+
+def test_a_cache_keeps_its_contents_when_it_grows():
+    cache, (k, v) = KVCache(3), torch.randn(2, 1, 3, 2, 4)
+    cache.write(k, v, torch.arange(3))
+    cache.reserve(40)
+    keys, values = cache.write(k, v, torch.arange(37, 40))
+    assert all(torch.equal(keys[:, at : at + 3], k) for at in (0, 37))
+    assert torch.equal(values[:, :3], v)
+
+
+@pytest.mark.parametrize("kind", [RotaryEmbedding, RMSNormRotary])
+@pytest.mark.parametrize("positions", [None, [9, 0, 500], [[7, 8, 9], [500, 2, 1]]], ids=str)
+def test_rotary_modules_work_past_their_tables(backend, device, kind, positions):
+    q, k = torch.randn(2, 2, 3, 2, 8, device=device)
+    at = None if positions is None else torch.tensor(positions, device=device)
+    long = kind(8, 512, device=device)
+    if kind is RMSNormRotary:
+        expected = rms_norm_rope(q, k, None, None, long.cos, long.sin, positions=at)
+    else:
+        expected = rope(q, k, long.cos, long.sin, positions=at)
+    for mine, other in zip(kind(8, 2, device=device)(q, k, at), expected, strict=True):
+        assert_close(mine, other, 1e-6)

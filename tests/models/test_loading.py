@@ -1,0 +1,60 @@
+"""Ties and derived tables, through every loader."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from cdm_samples import random_tokens, small_model
+from loading_routes import assign, each_route
+from parity import unsettle
+
+from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+from slotfuse.nn import RMSNormRotary
+
+pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
+
+
+def small_transformer():
+    return unsettle(SmallTransformer(SmallTransformerConfig(29, 8, 1, 2, 8, 12)))
+
+
+@each_route
+def test_cdm_is_the_saved_model(load, tmp_path):
+    saved, tokens = unsettle(small_model(n_layers=1)), random_tokens(2, 7)
+    expected = saved(tokens)[0]
+    model = load(lambda: small_model(n_layers=1), saved, tmp_path)
+    assert model.head.weight is model.embed.weight
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert torch.equal(model(tokens)[0], expected)
+
+
+@each_route
+def test_rotary_tables_are_rebuilt(load, tmp_path):
+    def build():
+        return torch.nn.ModuleList([small_transformer(), RMSNormRotary(8, 16)])
+
+    saved, tokens, q = unsettle(build()), random_tokens(2, 7), torch.randn(1, 5, 2, 8)
+    expected = saved[0](tokens)[1], saved[1](q, q)[0]
+    loaded = load(build, saved, tmp_path)
+    assert torch.equal(loaded[0](tokens)[1], expected[0])
+    assert torch.equal(loaded[1](q, q)[0], expected[1])
+
+
+def test_a_model_that_was_untied_stays_so(tmp_path):
+    saved, tokens = small_model(), random_tokens(2, 7)
+    saved.head.weight = torch.nn.Parameter(torch.randn_like(saved.head.weight))
+    for model in assign(small_model, saved, tmp_path), copy.deepcopy(saved).double().float():
+        assert torch.equal(model(tokens)[0], saved(tokens)[0])
+
+
+def test_assigning_keeps_a_frozen_tie_frozen():
+    model = small_model().requires_grad_(False)
+    model.load_state_dict(small_model().state_dict(), assign=True)
+    assert not model.head.weight.requires_grad
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_keeps_its_tie(clone):
+    model = clone(small_model())
+    assert model.head.weight is model.embed.weight
