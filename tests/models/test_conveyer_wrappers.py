@@ -8,7 +8,7 @@ from conveyer_plain import SHORT, batch, random_tokens, small_model, trained
 from parity import assert_all_close, unsettle
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from with_pytorch import _world_of_one
+from with_pytorch import world_of_one
 
 from slotfuse.models.conveyer.network import has_replaced_methods, prepare
 from slotfuse.testing import assert_close
@@ -18,7 +18,7 @@ from slotfuse.testing import assert_close
 def test_fsdp2_with_bfloat16_parameters_trains_as_a_bfloat16_model(each_block):
     model, inputs = small_model(), batch(4)
     expected = trained(copy.deepcopy(model).bfloat16(), *inputs)
-    with _world_of_one():
+    with world_of_one():
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
         for module in [*model.blocks, model] if each_block else [model]:
             fully_shard(module, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)

@@ -1,7 +1,8 @@
 """Tied weights and derived tables that survive every way to build a model and load it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +17,6 @@ class Loadable(ObservedModule):
 
     **Ties.** `to_empty` and most loaders give each owner of a shared parameter a new one, after
     which the owners would train apart. List the ties in `ties` and call `tie` in ``__init__``.
-    PEFT then expects a method ``get_input_embeddings``.
 
     **Tables.** Return them from `make_tables` and call `reset_tables` in ``__init__``. Each becomes
     a plain attribute, because loaders leave raw memory in a buffer that is not in the state dict.
@@ -80,10 +80,13 @@ class Loadable(ObservedModule):
     # transformers reads the next two from the modules inside a model, to save a tied weight once
     # and to tie it again. It sets the third on each module when `from_pretrained` is done with it.
     @property
+    def _tied_weights_keys(self) -> Mapping[str, str]:
+        # Not a dict, which PEFT would take for the sign of a whole transformers model.
+        return MappingProxyType(dict(self._shared_names()))
+
+    @property
     def all_tied_weights_keys(self) -> dict[str, str]:
         return dict(self._shared_names())
-
-    _tied_weights_keys = all_tied_weights_keys
 
     @property
     def _is_hf_initialized(self) -> bool:

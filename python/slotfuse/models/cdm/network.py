@@ -52,10 +52,6 @@ class CDMNetwork(Loadable):
             gates.append(layer_gates)
         return x, gates
 
-    def get_input_embeddings(self) -> nn.Module:
-        """The embedding. PEFT asks a model with tied weights for it."""
-        return self.embed
-
     def param_count(self) -> int:
         """The number of parameters, the tied head counted once."""
         return sum(parameter.numel() for parameter in self.parameters())
