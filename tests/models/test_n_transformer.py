@@ -13,7 +13,7 @@ from replaying import ReplayedStep
 from torch.utils.checkpoint import checkpoint
 from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
 
-from slotfuse import knn_graph, use_backend
+from slotfuse import Graph, knn_graph, use_backend
 from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.n_transformer import (
     NTCfg,
@@ -53,6 +53,20 @@ def test_the_logits_of_one_sample_equal_the_originals(originals):
         torch.manual_seed(1)
         outputs.append(model(tokens))
     assert_all_close(*outputs)
+
+
+def test_the_authors_own_coupler_is_stepped_through(originals):
+    import n_transformer
+
+    model, mixed, tokens = small_model(), small_model(), random_tokens(1, 6)
+    mixed.coupler = small_model(n_transformer).coupler
+    assert_all_close(trained(mixed, tokens), trained(model, tokens))
+
+
+def test_an_isolated_node_disconnects_a_dense_graph_too():
+    edges = torch.block_diag(torch.ones(5, 5), torch.ones(1, 1)).bool()[None]
+    graph, connectivity = Graph.from_dense(edges), small_model().coupler.integrator.connectivity
+    assert connectivity(graph.adjacency()) == connectivity(graph) == torch.tensor(1e3).sigmoid()
 
 
 def test_the_loss_equals_the_recording(device, backend):

@@ -9,7 +9,7 @@ from parity import assert_all_close, gradients, unsettle
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from with_pytorch import outcome
+from with_pytorch import data_parallel_replica, outcome
 
 from slotfuse.models.n_transformer import NTransformersModel, coupler
 from slotfuse.testing import assert_close
@@ -73,14 +73,9 @@ def test_a_gate_that_grew_with_the_vocabulary_biases_the_new_tokens(tokens):
     assert (model(tokens)["logits"] != model.lm(tokens)[1]).all()
 
 
-def test_a_data_parallel_replica(tokens, monkeypatch, never_token_by_token):
+def test_a_data_parallel_replica(tokens, never_token_by_token):
     model = small_model()
-    # `replicate` itself, less the copying between GPUs.
-    replicate = torch.nn.parallel.replicate
-    copies = lambda tensors, *_, **__: [[x.clone() for x in tensors]]  # noqa: E731
-    monkeypatch.setitem(replicate.__globals__, "_broadcast_coalesced_reshape", copies)
-    monkeypatch.setitem(replicate.__globals__, "_get_device_index", lambda device, _: device)
-    (replica,) = replicate(model, [0])
+    replica = data_parallel_replica(model)
     assert not list(replica.parameters())
     assert_all_close(trained(model, tokens, replica), trained(model, tokens), 0)
 

@@ -12,6 +12,8 @@ class HuggingFaceLM(Loadable):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        if all(parameter.is_meta for parameter in model.parameters()):
+            self.tie()  # accelerate's `init_empty_weights` builds a model without its ties
 
     @property
     def ties(self) -> dict[str, str]:  # type: ignore[override]
@@ -24,10 +26,6 @@ class HuggingFaceLM(Loadable):
             input_ids=x, output_hidden_states=True, use_cache=False, return_dict=True
         )
         return output.hidden_states[-1], output.logits
-
-    def get_input_embeddings(self) -> nn.Module:
-        """PEFT asks this of a model that has tied weights."""
-        return self.model.get_input_embeddings()  # type: ignore[operator]
 
 
 class DummyDecoderOnlyLM(nn.Module):
