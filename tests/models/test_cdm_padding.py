@@ -12,6 +12,7 @@ from judging import assert_close
 from with_pytorch import check_compiles_once, check_replays
 
 from slotfuse.models.cdm import marginal_entropy_loss
+from slotfuse.nn import documents
 
 JUNK = st.sampled_from([0, 3, -100, -1, 10**6])
 
@@ -56,7 +57,10 @@ def test_a_mask_marks_padding_anywhere(device, marks, junk, dtype):
 
 @pytest.mark.parametrize("with_mask", [False, True])
 @pytest.mark.parametrize("offsets", [[0, 5, 5, 12], [0, 5, 12, 42], [0, 5, 42]], ids=str)
-def test_a_packed_row_with_a_padded_tail(device, offsets, with_mask):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_packed_row_with_a_padded_tail(device, offsets, with_mask, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(documents, "_is_free_to_read", lambda _: False)
     model = small_model(n_layers=1).to(device).double()
     tokens, targets = random_tokens(2, 1, 42, device=device)  # the tail is longer than max_len
     tokens[0, 12:], targets[0, 12:] = -7, 3 if with_mask else -100

@@ -58,3 +58,10 @@ def test_assigning_keeps_a_frozen_tie_frozen():
 def test_a_copy_keeps_its_tie(clone):
     model = clone(small_model())
     assert model.head.weight is model.embed.weight
+
+
+def test_a_cast_leaves_a_model_on_the_meta_device():
+    with torch.device("meta"):
+        model, tokens = small_model().bfloat16(), torch.zeros(2, 5).long()
+    assert model.blocks[0].self_attn.rope.cos.dtype == torch.float32
+    assert model(tokens)[0].shape == (2, 5, 29)

@@ -115,6 +115,16 @@ def test_loss_keeps_no_logits():
     assert max(x.numel() for x in saved) == head.weight.numel()
 
 
+@pytest.mark.slow
+def test_the_float16_loss_compiles():
+    head, hidden, targets = nn.Linear(4, 9), torch.randn(6, 4, requires_grad=True), torch.arange(6)
+    compiled = torch.compile(head_cross_entropy, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.float16):
+        loss = compiled(hidden, head, targets)
+    expected, inputs = F.cross_entropy(head(hidden), targets), [hidden, *head.parameters()]
+    assert_same_function(loss, expected, inputs, TOLERANCE[torch.float16])
+
+
 def test_loss_compiles_for_any_number_of_tokens():
     head = nn.Linear(4, 9000, bias=False)
     compiled = torch.compile(head_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -34,7 +34,7 @@ class SmallTransformer(nn.Module):
         self.cfg = cfg
         self.embed = nn.Embedding(cfg.vocab_size, cfg.d_model)
         self.rotary = RotaryEmbedding(cfg.d_model // cfg.n_heads, cfg.max_len)
-        self.blocks = nn.ModuleList(_Block(cfg) for _ in range(cfg.n_layers))
+        self.blocks = nn.ModuleList(_TransformerBlock(cfg) for _ in range(cfg.n_layers))
         self.norm = RMSNorm(cfg.d_model, eps=1e-6)
         self.head = nn.Linear(cfg.d_model, cfg.vocab_size, bias=False)
         for weight in self.parameters():
@@ -49,7 +49,7 @@ class SmallTransformer(nn.Module):
         return hidden, self.head(hidden)
 
 
-class _Block(nn.Module):
+class _TransformerBlock(nn.Module):
     def __init__(self, cfg: SmallTransformerConfig) -> None:
         super().__init__()
         self.n_heads = cfg.n_heads

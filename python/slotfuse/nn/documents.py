@@ -55,7 +55,9 @@ def cover_padded_tail(cu_seqlens: Tensor, real: Tensor, longest: int) -> Tensor:
     end = (real[0] * torch.arange(1, length + 1, device=real.device)).amax()
     steps = torch.arange(1, length // longest + 2, device=real.device) * longest
     tail = torch.where(cu_seqlens[-1] < end, cu_seqlens[-1], (end + steps).clamp_max(length))
-    return torch.cat([cu_seqlens.minimum(end), tail])
+    offsets = torch.cat([cu_seqlens.minimum(end), tail])
+    # Most of the added documents are empty, and each costs the scans a little.
+    return offsets.unique_consecutive() if _is_free_to_read(offsets) else offsets
 
 
 def attend_documents(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:

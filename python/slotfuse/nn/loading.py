@@ -58,10 +58,14 @@ class Loadable(ObservedModule):
         yield
         for name, source in shared:
             self._share(name, source)
-        if tables:
-            device = "cpu" if tables[0].is_meta else tables[0].device
-            like = torch.empty(0, dtype=wide_dtype(*tables), device=device)
-            self._place_tables(tables, convert(like))
+        if not tables:
+            return
+        like = tables[0].new_empty(0, dtype=wide_dtype(*tables))
+        try:
+            like = convert(like)
+        except NotImplementedError:  # a move off the meta device, which has no values to copy
+            like = convert(like.new_empty(0, device="cpu"))
+        self._place_tables(tables, like)
 
     def before_loading(self, state: dict[str, Any], prefix: str, assign: bool) -> None:
         if not assign:

@@ -73,7 +73,7 @@ class CDMBlockV2(nn.Module):
         check.tensor("x", x, "B T d_model")
         check_sequences(check, cu_seqlens)
         if not return_slots and can_skip_slots(self):
-            return PreparedBlock(self).forward(x, cu_seqlens)
+            return PreparedCDMBlock(self).forward(x, cu_seqlens)
 
         packing = without_none(cu_seqlens=cu_seqlens)
         slots, gates = self.cdm(normalize(self.norm_cdm, x), **packing)
@@ -98,7 +98,7 @@ class CDMBlockV2(nn.Module):
         return x_t + self.ffn(h), slot_state, new_kv, gates
 
 
-class PreparedBlock:
+class PreparedCDMBlock:
     """A block that `can_skip_slots`, with its weights prepared for one pass or one generation.
 
     It is fused if it can be, and otherwise calls the block's norms and projections.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.models.cdm.attention import LayerState
-from slotfuse.models.cdm.block import PreparedBlock, can_use_cache
+from slotfuse.models.cdm.block import PreparedCDMBlock, can_use_cache
 from slotfuse.models.cdm.network import CDMNetwork
 from slotfuse.models.decoding import Generation
 from slotfuse.nn.cache import KVCache
@@ -54,7 +54,7 @@ class CDMDecoder:
 
     def _run_cached(self, steps: int, capture: bool) -> None:
         model, generation = self.model, self.generation
-        tokens, blocks = generation.tokens, [PreparedBlock(block) for block in self.blocks]
+        tokens, blocks = generation.tokens, [PreparedCDMBlock(block) for block in self.blocks]
         caches = [KVCache(self.longest + steps - 1) for _ in blocks]
         slots = [block.new_slots(tokens.shape[0]) for block in blocks]
 
