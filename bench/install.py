@@ -21,7 +21,7 @@ print("%d.%d" % torch.cuda.get_device_capability() if torch.cuda.is_available() 
 
 def install(target, should_stop):
     """Install slotfuse into `target`, unless the same code is there for the same GPU already."""
-    architecture = os.environ.get("TORCH_CUDA_ARCH_LIST") or _present_architecture()
+    architecture = _present_architecture() or os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     sources = [ROOT / name for name in _FILES] + sorted(
         path
         for name in _FOLDERS
@@ -63,7 +63,7 @@ def _pip(sources, target, environment, should_stop):
             copy = folder / path.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)
-        # Only the licence's fields need setuptools 77, and PyTorch's index ships an older one.
+        # Only the licence's fields need setuptools 77, and the environment may have an older one.
         project = Path(folder, "pyproject.toml")
         project.write_bytes(re.sub(rb"(?m)^license.*\n", b"", project.read_bytes()))
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]

@@ -44,7 +44,7 @@ def times(trial, seconds):
     if ON_GPU and trial.replayable:
         try:
             figures |= kernel_figures(trial.run, figures["wall_s"])
-        except RuntimeError as error:
+        except Exception as error:  # the wall time stands, unless the device has faulted
             figures["not_replayed"] = describe(error)
     return figures
 

@@ -25,6 +25,7 @@ class Supervisor:
         self.workers = [first_worker]
         self.timed = None  # the worker that has the machine to itself
         self.seen = set()  # the names of the jobs that this run has queued
+        self.lacked_memory = set()
         self.queue = []
         self._extend_queue()
 
@@ -181,9 +182,15 @@ class Supervisor:
             self.log.write(f"==== {job.name}\n{outcome['failed']}\n{worker.output}\n")
             lacked_memory = killed or "out of memory" in outcome["failed"]
             if lacked_memory and self.slots > 1 and not job.alone:
-                self.queue.append(replace(job, alone=True))
+                self._try_again(job)
                 return
         self._record(job, outcome)
+
+    def _try_again(self, job):
+        """First at the end of its stage, beside other neighbours, and then alone."""
+        place = sum(plan.STAGES.index(x.stage) <= plan.STAGES.index(job.stage) for x in self.queue)
+        self.queue.insert(place, replace(job, alone=job.name in self.lacked_memory))
+        self.lacked_memory.add(job.name)
 
     def _record(self, job, outcome):
         if outcome != self.results.outcomes.get(job.name):

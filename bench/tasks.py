@@ -42,7 +42,7 @@ class Tasks:
             "gpu": measure.ON_GPU,
             "check": selection.check,
             "tests": bool(selection.tests[DEVICE.type]),
-            "rows": [_described(row) for row in rows_of(selection, DEVICE.type)],
+            "rows": [described(row) for row in rows_of(selection, DEVICE.type)],
         }
         return {"header": header, "run": environment.of_run(), "workers": environment.workers()}
 
@@ -110,7 +110,7 @@ class Tasks:
         return self._standard[1]
 
 
-def _described(row):
+def described(row):
     workload, fields = WORKLOADS[row.workload], asdict(row)
     left_out = fields.pop("without")
     contenders = [name for name in workload.contenders if not name.startswith(left_out)]

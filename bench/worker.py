@@ -13,6 +13,8 @@ import traceback
 
 from bench.processes import MARK
 
+_MANY_MODULES = 200
+
 
 class Channel:
     """Holds its own copies of the standard streams, which pytest and others redirect."""
@@ -41,9 +43,12 @@ class Channel:
         """Answer each job with `perform(task, arguments)`, for ever."""
         from bench import measure
 
-        gc.freeze()  # the imports, which would slow down every collection
         self.send(started=os.getpgrp())
+        frozen_modules = 0
         while True:
+            if len(sys.modules) > frozen_modules + _MANY_MODULES:
+                gc.freeze()  # what imports leave behind would slow down every collection
+                frozen_modules = len(sys.modules)
             job = self.receive()
             outcome = _attempt(perform, job)
             self.send(outcome=outcome, poisoned=not measure.recover())

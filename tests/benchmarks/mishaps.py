@@ -47,10 +47,11 @@ def raises_from_now_on(*arguments, **keywords):
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
-def lacks_memory_once():
-    if not (FOLDER / "lacked memory").exists():
-        announce("lacked memory")
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def lacks_memory_twice():
+    for name in ("lacked memory", "lacked memory again"):
+        if not (FOLDER / name).exists():
+            announce(name)
+            raise torch.OutOfMemoryError("CUDA out of memory")
     return ONE
 
 
@@ -122,7 +123,7 @@ EVENTFUL = {
     "is absent": trial(is_absent),
     "crashes": trial(run=os.abort),
     "poisons": trial(poisons),
-    "lacks memory": trial(lacks_memory_once),
+    "lacks memory": trial(lacks_memory_twice),
     "comes last": trial(),
 }
 STALLING = {"slotfuse": trial(), "stalls": trial(run=stalls_if_asked), "comes last": trial()}
