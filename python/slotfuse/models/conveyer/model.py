@@ -82,7 +82,7 @@ class ConveyerDiffusionLM(ConveyerNetwork):
     ) -> Tensor:
         """Continue each prompt of `idx`, ``[B, T]``, giving ``[B, T + max_new]``. Dropout is off.
 
-        A token attends to at most ``cfg.max_seq_len`` tokens before it.
+        A token attends to a window of those before it, a little shorter than ``cfg.max_seq_len``.
         `slotfuse.models.decoding` describes the arguments that all models take. The others:
 
         Args:

@@ -266,7 +266,7 @@ def causal_pass(
 ) -> tuple[Stream, list[KeysValues]]:
     """`PreparedModel.encode` for a text from its start."""
     cos, sin = model.rope.get_cos_sin(torch.arange(tokens.shape[1], device=tokens.device))
-    return prepared.encode(embed_committed(model, tokens), Placement(cos, sin, causal=True))
+    return prepared.encode(embed_committed(model, tokens), Placement(cos, sin, causal=True), None)
 
 
 def moving_slots(model: ConveyerNetwork) -> int:

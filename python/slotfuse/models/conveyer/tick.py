@@ -41,12 +41,17 @@ class PreparedModel:
     recomputes_blocks: bool
 
     def encode(
-        self, x: Tensor, at: Placement, prefixes: Sequence[Prefix] | None = None
+        self, x: Tensor, at: Placement, prefixes: Sequence[Prefix] | None, recompute: bool = False
     ) -> tuple[Stream, list[KeysValues]]:
         """The stream after the last block, and each block's keys and values for `x`."""
         stream, keys_values = Stream(x), []
         for index, block in enumerate(self.blocks):
-            stream, own = block.forward(stream, at, None if prefixes is None else prefixes[index])
+            inputs = stream, at, None if prefixes is None else prefixes[index]
+            if recompute:
+                draws = block.may_draw or torch.compiler.is_compiling()
+                stream, own = recomputed(block.forward, *inputs, draws=draws)
+            else:
+                stream, own = block.forward(*inputs)
             keys_values.append(own)
         return stream, keys_values
 
@@ -70,8 +75,7 @@ class PreparedModel:
         encoded.
         """
         slots = thought.shape[1]
-        encode = self._encode_recomputed if self.recomputes_blocks else self.encode
-        stream, keys_values = encode(x, at, prefixes)
+        stream, keys_values = self.encode(x, at, prefixes, self.recomputes_blocks)
         hidden = self.hidden(stream)
         if x.shape[1] > slots:
             hidden = hidden[:, -slots:]
@@ -102,21 +106,3 @@ class PreparedModel:
             logits, probs, e_soft, candidate, gate, thought, shift_prob, expand, logits[:, 0]
         )
         return Tick(out, keys_values, losses)
-
-    def _encode_recomputed(
-        self, x: Tensor, at: Placement, prefixes: Sequence[Prefix] | None
-    ) -> tuple[Stream, list[KeysValues]]:
-        """As `encode`, but keeps only each block's input, and so returns no keys."""
-        stream = Stream(x)
-        for index, block in enumerate(self.blocks):
-            prefix = None if prefixes is None else prefixes[index]
-            draws = block.may_draw or torch.compiler.is_compiling()
-            stream = Stream(*recomputed(_run_block, block, at, prefix, *stream, draws=draws))
-        return stream, []
-
-
-def _run_block(
-    block: PreparedBlock, at: Placement, prefix: Prefix, residual: Tensor, update: Tensor | None
-) -> list[Tensor]:
-    stream, _ = block.forward(Stream(residual, update), at, prefix)
-    return [term for term in stream if term is not None]
