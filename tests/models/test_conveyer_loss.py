@@ -16,7 +16,7 @@ from conveyer_plain import (
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
-from parity import LoRA, assert_all_close, recorded
+from parity import LoRA, assert_all_close, gradients, recorded
 from replaying import ReplayedStep
 from torch.utils.checkpoint import checkpoint
 from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
@@ -265,6 +265,31 @@ def test_it_compiles_with_checkpointing_and_idle_parameters(device, backend, com
 def test_parameters_outside_the_loss_do_not_break_ddp(switch, ticks):
     model = small_model(n_layers=1, **SWITCHES[switch])
     check_trains_under_ddp(model, random_tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
+
+
+def test_torch_func_gives_the_gradients_of_backward():
+    model, (tokens, targets) = small_model(grad_checkpointing=True), batch()
+    expected = trained(model, tokens, targets)
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, (tokens, targets), {"rollout": SHORT})
+
+    torch.manual_seed(5)
+    actual, value = torch.func.grad_and_value(loss)(dict(model.named_parameters()))
+    assert_all_close(actual | {"loss": value}, expected)
+
+
+def test_vmap_gives_each_rows_own_gradients():
+    model, (tokens, targets) = small_model(n_layers=1, spawn_noise_std=0.0).eval(), batch()
+    options = {"rollout": SHORT, "start_tick": 2, "prompt_lengths": torch.tensor([3])}
+
+    def loss(parameters, *row):
+        return torch.func.functional_call(model, parameters, row, options)
+
+    each_row = torch.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")
+    actual = each_row(dict(model.named_parameters()), tokens[:, None], targets[:, None])
+    expected = gradients(model, model(tokens[1:], targets[1:], **options))
+    assert_all_close({name: rows[1] for name, rows in actual.items()}, expected)
 
 
 def test_a_loss_scale_rescues_small_float16_gradients():

@@ -1,17 +1,31 @@
-"""Conveyer inside FSDP2, DataParallel, accelerate and PEFT."""
+"""Conveyer through every loader, and inside FSDP2, DataParallel, accelerate and PEFT."""
 
 import copy
 
 import pytest
 import torch
 from conveyer_plain import SHORT, batch, random_tokens, small_model, trained
+from loading_routes import each_route
 from parity import assert_all_close, unsettle
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from with_pytorch import world_of_one
+from with_pytorch import data_parallel_replica, fully_sharded, world_of_one
 
+from slotfuse.models.conveyer import ConveyerDiffusionLM
 from slotfuse.models.conveyer.network import has_replaced_methods, prepare
 from slotfuse.testing import assert_close
+
+
+@each_route
+@pytest.mark.usefixtures("nan_filled_allocations")
+def test_a_loaded_model_is_the_saved_one(load, tmp_path):
+    def build():
+        return ConveyerDiffusionLM(saved.cfg)
+
+    saved, inputs, prompts = small_model(n_layers=1), batch(), random_tokens(2, 3)
+    expected, text = trained(saved, *inputs), saved.generate(prompts, 3, seed=0)
+    model = load(build, saved, tmp_path).train()
+    assert model.lm_head.weight is model.tok_emb.weight
+    assert torch.equal(model.generate(prompts, 3, seed=0), text)
+    assert_all_close(trained(model, *inputs), expected, 1e-6)
 
 
 @pytest.mark.parametrize("each_block", [False, True])
@@ -19,24 +33,11 @@ def test_fsdp2_with_bfloat16_parameters_trains_as_a_bfloat16_model(each_block):
     model, inputs = small_model(), batch(4)
     expected = trained(copy.deepcopy(model).bfloat16(), *inputs)
     with world_of_one():
-        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-        for module in [*model.blocks, model] if each_block else [model]:
-            fully_shard(module, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
+        fully_sharded(model, model.blocks if each_block else [], torch.bfloat16)
         actual = trained(model, *inputs)
     actual = {name: x if name == "loss" else x.to_local() for name, x in actual.items()}
     # Blocks that are called round at other places than fused ones.
     assert_all_close(actual, expected, 12 * torch.finfo(torch.bfloat16).eps if each_block else 1e-6)
-
-
-def replica_of(module, copies):
-    """What `torch.nn.parallel.replicate` makes, which itself needs a GPU."""
-    replica = module._replicate_for_data_parallel()
-    for name, child in module.named_children():
-        replica._modules[name] = replica_of(child, copies)
-    for name, parameter in module._parameters.items():
-        copied = None if parameter is None else copies.setdefault(parameter, parameter.clone())
-        setattr(replica, name, copied)
-    return replica
 
 
 def test_a_data_parallel_replica_gives_the_models_gradients():
@@ -44,7 +45,7 @@ def test_a_data_parallel_replica_gives_the_models_gradients():
     expected = trained(model, tokens, targets)
     model.zero_grad()
     torch.manual_seed(5)
-    loss = replica_of(model, {})(tokens, targets, rollout=SHORT)
+    loss = data_parallel_replica(model)(tokens, targets, rollout=SHORT)
     loss.backward()
     actual = {name: parameter.grad for name, parameter in model.named_parameters()}
     assert_all_close(actual | {"loss": loss.detach()}, expected)

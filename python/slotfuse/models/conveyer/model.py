@@ -12,11 +12,11 @@ from slotfuse.models.conveyer.config import ConveyerConfig, RolloutSettings
 from slotfuse.models.conveyer.generation import LEAD_IN, fix_tokens, run_generation
 from slotfuse.models.conveyer.network import ConveyerNetwork, check_clamp, check_range
 from slotfuse.models.conveyer.rollout import draw, longest_row, rollout_loss
-from slotfuse.models.decoding import Generation, Sampler, seeded
+from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
 from slotfuse.nn.padding import right_padded
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.kernel_op import holds_data
-from slotfuse.torch_internals import assert_on_device
+from slotfuse.torch_internals import assert_on_device, in_function_transform
 
 
 class ConveyerDiffusionLM(ConveyerNetwork):
@@ -91,7 +91,7 @@ class ConveyerDiffusionLM(ConveyerNetwork):
             deterministic_spawn: whether new slots get no noise. By default, only when greedy.
         """
         check_clamp("generate", clamp_tokens, clamp_mask)
-        vocab_size = self.tok_emb.weight.shape[0]  # the embedding may have grown
+        vocab_size = vocabulary_size(self.tok_emb, self.vocab_size)
         generation = Generation(
             idx,
             max_new,
@@ -120,7 +120,10 @@ def _checked_start(check: Arguments, start: Tensor | int, lengths: Tensor) -> Te
         check_range("start_tick", start, 1, check["T"])
         start = torch.full((), start, device=lengths.device)
     check.tensor("start_tick", start, "", dtypes=INTEGERS)
-    longest = longest_row(lengths)
+    # Under `vmap`, no single length can be read.
+    longest = (
+        torch.full_like(start, check["T"]) if in_function_transform() else longest_row(lengths)
+    )
     if lengths.is_cpu and holds_data(longest) and not torch.compiler.is_compiling():
         check_range("start_tick", int(start), 1, int(longest))
     else:

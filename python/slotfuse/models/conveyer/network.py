@@ -99,10 +99,6 @@ class ConveyerNetwork(Loadable):
         priors = torch.linspace(*_PLANNING_PRIORS, cfg.belt_size - front, device="cpu")
         return temperatures, distance, offsets, F.pad(priors, (front, 0), value=_FRONT_PRIOR)
 
-    def get_input_embeddings(self) -> nn.Module:
-        """The token embedding, under the name by which PEFT looks for it."""
-        return self.tok_emb
-
     def num_parameters(self, trainable_only: bool = True) -> int:
         """The number of parameters, the tied head counted once."""
         return sum(p.numel() for p in self.parameters() if p.requires_grad or not trainable_only)
