@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 
 from bench import ROOT, measure
-from bench.install import SOURCE_SUFFIXES
 from bench.measure import DEVICE, ON_GPU
 from slotfuse.backend import current_backend
 from slotfuse.extension import cuda_toolkit
 
 _PACKAGES = ("slotfuse", "triton", "fla-core", "liger-kernel", "accelerated-scan", "pytest")
+_SOURCE_SUFFIXES = (".py", ".json", ".cu", ".cuh", ".cpp", ".h")
 _MEMORY_PER_WORKER = 4 * 2**30
 
 
@@ -52,7 +52,7 @@ def fingerprint():
         f"{name}/{path.relative_to(folder).as_posix()}": path
         for name, folder in folders.items()
         for path in folder.rglob("*")
-        if path.suffix in SOURCE_SUFFIXES
+        if path.suffix in _SOURCE_SUFFIXES
     }
     digest = hashlib.sha256()
     for name in sorted(files):

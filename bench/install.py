@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import ROOT
 from bench.processes import guard_of
 
-SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h")
+_BUILT = re.compile(r"__pycache__|\.egg-info|\.so$")
 _FOLDERS = ("python", "triton_kernels", "csrc")
 _FILES = ("setup.py", "pyproject.toml", "README.md")
 _ARCHITECTURE = """import torch
@@ -26,7 +26,7 @@ def install(target, should_stop):
         path
         for name in _FOLDERS
         for path in (ROOT / name).rglob("*")
-        if path.suffix in SOURCE_SUFFIXES
+        if path.is_file() and not _BUILT.search(str(path.relative_to(ROOT)))
     )
     digest = hashlib.sha256(f"{sys.version} {architecture}".encode())
     for path in sources:

@@ -72,7 +72,8 @@ def tile_rule(
     """Register a rule as `name`, such as ``"gated_scan backward"``, which starts with its op."""
 
     def register(choose: Callable[P, Tiles]) -> TileRule[P, Tiles]:
-        rule = RULES[name] = TileRule(name, choose, candidates)
+        rule = TileRule(name, choose, candidates)
+        RULES[name] = rule
         return rule
 
     return register

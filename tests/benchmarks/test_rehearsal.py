@@ -226,3 +226,6 @@ def test_the_tree_is_installed_once_and_without_a_network(tmp_path, monkeypatch,
         install(tmp_path / "site", should_stop=lambda: False)
     assert capsys.readouterr().out.count("Building") == 1
     assert (tmp_path / "site" / "slotfuse" / "triton_kernels" / "tuning.py").exists()
+    data = [path.relative_to(ROOT / "python") for path in ROOT.glob("python/slotfuse/**/*.json")]
+    assert data
+    assert all((tmp_path / "site" / path).exists() for path in data)
