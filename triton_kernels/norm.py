@@ -8,7 +8,10 @@
 
 A tile holds whole rows, so each element is read once. The backward pass recomputes `scale`, and
 is persistent: a program walks many tiles and leaves one partial `d_weight`. Rows too wide for a
-tile have their two sums taken by a launch of their own, and are then cut into blocks of columns.
+tile have their sums taken by a launch of their own, and are then cut into blocks of columns.
+
+The squares of a finite row can overflow or vanish. Such a row is first multiplied by a power of
+two, its `factor`, which is exact and cancels in `y`. For every other row the factor is 1.
 """
 
 import triton
@@ -30,9 +33,38 @@ _PREFETCH_BYTES_PER_WARP = 4096
 
 
 @triton.jit
-def inverse_rms(squares: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tensor:
-    """`scale`, from a row's sum of squares."""
-    mean = squares / D + tl.full((), eps, squares.dtype)
+def two_sums(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    """[R, 1] each: the row sums of two tiles, which share the barriers of one reduction."""
+    return tl.split(tl.sum(tl.join(first, second), 1, keep_dims=True))
+
+
+@triton.jit
+def largest(squares: tl.tensor) -> tl.tensor:
+    """[R, 1]: each row's largest. A warp finds that of 32-bit integers in one instruction."""
+    BITS: tl.constexpr = tl.int64 if squares.dtype == tl.float64 else tl.int32
+    ordered = squares.to(BITS, bitcast=True)
+    return tl.max(ordered, 1, keep_dims=True).to(squares.dtype, bitcast=True)
+
+
+@triton.jit
+def range_factor(squares: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tensor:
+    """What to multiply a row by so that its squares fit the dtype.
+
+    `squares` is their sum, or the largest of them.
+    """
+    LARGE: tl.constexpr = 2.0**640 if squares.dtype == tl.float64 else 2.0**80
+    STEP: tl.constexpr = 2.0**704 if squares.dtype == tl.float64 else 2.0**88
+    total = squares + D * tl.full((), eps, squares.dtype)
+    one = tl.full(squares.shape, 1, squares.dtype)
+    return tl.where(total > LARGE, one * (1 / STEP), tl.where(total < 1 / LARGE, one * STEP, one))
+
+
+@triton.jit
+def inverse_rms(
+    squares: tl.tensor, factor: tl.tensor, D: tl.constexpr, eps: tl.float64
+) -> tl.tensor:
+    """`scale` for a row that was multiplied by `factor`, from its sum of squares."""
+    mean = squares / D + tl.full((), eps, squares.dtype) * factor * factor
     if squares.dtype == tl.float64:  # rsqrt is approximate in every dtype
         return 1 / tl.sqrt(mean)
     else:
@@ -41,10 +73,15 @@ def inverse_rms(squares: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tens
 
 @triton.jit
 def input_gradient(
-    x: tl.tensor, pull: tl.tensor, scale: tl.tensor, overlap: tl.tensor, D: tl.constexpr
+    x: tl.tensor,
+    pull: tl.tensor,
+    scale: tl.tensor,
+    overlap: tl.tensor,
+    factor: tl.tensor,
+    D: tl.constexpr,
 ) -> tl.tensor:
-    """`d_x`, where `overlap` is the row's sum of `x pull`."""
-    return scale * (pull - x * (scale * (scale * overlap) / D))
+    """`d_x`, from the row `x` as multiplied by `factor`. `overlap` is its sum of `x pull`."""
+    return (factor * scale) * (pull - x * (scale * (scale * overlap) / D))
 
 
 @triton.jit
@@ -79,44 +116,72 @@ def _load_input(
 
 
 @triton.jit
-def _row_sums_kernel(
-    x: tl.tuple,
-    residual: tl.tuple | None,
-    weight: tl.tuple | None,
-    d_y: tl.tuple | None,
-    sums_out: tl.tensor,
-    D: tl.constexpr,
-    COLS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    """One wide row's sums of `x^2` and of `x pull`."""
+def _sum_blocks(
+    inputs: tl.tuple, factor: tl.tensor, D: tl.constexpr, COLS: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tuple:
+    """The sums of `x^2` and of `x pull` over this program's row, with `x` times `factor`."""
+    x, residual, weight, d_y = inputs
     row = tl.program_id(0).to(tl.int64)
     rows = row + tl.arange(0, 1)
     squares, overlap = tl.zeros((1, COLS), WIDE), tl.zeros((1, COLS), WIDE)
     for block in range((D + COLS - 1) // COLS):
         cols = block * COLS + tl.arange(0, COLS)
-        tile = _load_input(x, residual, rows, row + 1, cols, D, WIDE)
+        tile = _load_input(x, residual, rows, row + 1, cols, D, WIDE) * factor
         squares += tile * tile
         if d_y is not None:
             upstream = load_tile(d_y, rows, row + 1, cols, D).to(WIDE)
             overlap += tile * upstream * load_weight(weight, cols, D, WIDE)
-    tl.store(sums_out + 2 * row, tl.sum(squares))
-    tl.store(sums_out + 2 * row + 1, tl.sum(overlap))
+    return tl.sum(squares), tl.sum(overlap)
 
 
 @triton.jit
-def _sum_over_row(
-    terms: tl.tensor,
+def _row_sums_kernel(
+    inputs: tl.tuple,
+    sums_out: tl.tensor,
+    eps: tl.float64,
+    D: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """`_row_sums` of one wide row, which is read twice only if its factor is not 1."""
+    sums_out += 3 * tl.program_id(0).to(tl.int64)
+    squares, overlap = _sum_blocks(inputs, 1, D, COLS, WIDE)
+    factor = range_factor(squares, D, eps)
+    if factor != 1:
+        squares, overlap = _sum_blocks(inputs, factor, D, COLS, WIDE)
+    tl.store(sums_out, factor)
+    tl.store(sums_out + 1, squares)
+    tl.store(sums_out + 2, overlap)
+
+
+@triton.jit
+def _stored(sums: tl.tensor, which: tl.constexpr, rows: tl.tensor, n_rows: tl.tensor) -> tl.tensor:
+    """[R, 1]: one of the three values that `_row_sums_kernel` found for each wide row."""
+    return tl.load(sums + 3 * rows[:, None] + which, mask=rows[:, None] < n_rows, other=0)
+
+
+@triton.jit
+def _row_sums(
+    tile: tl.tensor,
+    pull: tl.tensor | None,
     sums: tl.tensor | None,
-    which: tl.constexpr,
     rows: tl.tensor,
     n_rows: tl.tensor,
-) -> tl.tensor:
-    """[R, 1]: the sum of `terms`, or that which `_row_sums_kernel` took over the whole row."""
-    if sums is None:
-        return tl.sum(terms, 1, keep_dims=True)
+    D: tl.constexpr,
+    eps: tl.float64,
+) -> tl.tuple:
+    """[R, 1] each: the factor, and with it applied the sums of `x^2` and, given, of `x pull`."""
+    if sums is not None:
+        factor = _stored(sums, 0, rows, n_rows)
+        squares, overlap = _stored(sums, 1, rows, n_rows), _stored(sums, 2, rows, n_rows)
     else:
-        return tl.load(sums + 2 * rows[:, None] + which, mask=rows[:, None] < n_rows, other=0)
+        factor = range_factor(largest(tile * tile), D, eps)
+        tile *= factor
+        if pull is None:
+            squares, overlap = tl.sum(tile * tile, 1, keep_dims=True), tl.zeros_like(factor)
+        else:
+            squares, overlap = two_sums(tile * tile, tile * pull)
+    return factor, squares, overlap
 
 
 @triton.jit
@@ -148,8 +213,9 @@ def _forward_kernel(
     gain = load_weight(weight, cols, D, WIDE)  # [1, C]
     if total_out is not None:
         store_tile(total_out, rows, n_rows, cols, D, tile)
-    scale = inverse_rms(_sum_over_row(tile * tile, sums, 0, rows, n_rows), D, eps)  # [R, 1]
-    store_tile(y_out, rows, n_rows, cols, D, tile * scale * gain)
+    factor, squares, _ = _row_sums(tile, None, sums, rows, n_rows, D, eps)
+    scale = inverse_rms(squares, factor, D, eps)  # [R, 1]
+    store_tile(y_out, rows, n_rows, cols, D, tile * factor * scale * gain)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_walkers"])
@@ -179,10 +245,11 @@ def _backward_kernel(
         tile = load_tile(x, rows, n_rows, cols, D).to(WIDE)  # [R, C]
         upstream = load_tile(d_y, rows, n_rows, cols, D).to(WIDE)
         pull = upstream * gain
-        scale = inverse_rms(_sum_over_row(tile * tile, sums, 0, rows, n_rows), D, eps)  # [R, 1]
+        factor, squares, overlap = _row_sums(tile, pull, sums, rows, n_rows, D, eps)
+        tile *= factor
+        scale = inverse_rms(squares, factor, D, eps)  # [R, 1]
         scale = tl.where(rows[:, None] < n_rows, scale, 0)  # padding is 1 / 0 at eps = 0
-        overlap = _sum_over_row(tile * pull, sums, 1, rows, n_rows)
-        d_x = input_gradient(tile, pull, scale, overlap, D)
+        d_x = input_gradient(tile, pull, scale, overlap, factor, D)
         if d_stream is not None:
             d_x += load_tile(d_stream, rows, n_rows, cols, D).to(WIDE)
         store_tile(d_x_out, rows, n_rows, cols, D, d_x)
@@ -200,20 +267,18 @@ def _tiling(width: int, widest: int) -> tuple[int, int, int]:
     return rows, cols, min(rows * cols // _WARP_ELEMENTS, 16)
 
 
-def _row_sums(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, d_y: Tensor | None
+def _sums_of_wide_rows(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, d_y: Tensor | None, eps: float
 ) -> Tensor:
     width, wide = x.shape[-1], wide_dtype(x, residual, weight)
-    sums = x.new_empty((x.numel() // width, 2), dtype=wide)
+    sums = x.new_empty((x.numel() // width, 3), dtype=wide)
     launch(
         _row_sums_kernel,
         sums.shape[0],
         x.device,
-        row_view(x),
-        row_view(residual),
-        view(weight),
-        row_view(d_y),
+        (row_view(x), row_view(residual), view(weight), row_view(d_y)),
         sums,
+        eps,
         D=width,
         COLS=_BLOCK,
         WIDE=triton_dtype(wide),
@@ -240,7 +305,7 @@ def forward(
         row_view(x),
         row_view(residual),
         view(weight),
-        _row_sums(x, residual, weight, None) if cols < width else None,
+        _sums_of_wide_rows(x, residual, weight, None, eps) if cols < width else None,
         (y, width, 1),
         None if total is None else (total, width, 1),
         n_rows,
@@ -281,7 +346,7 @@ def backward(
         view(weight),
         row_view(d_y),
         row_view(d_stream),
-        _row_sums(x, None, weight, d_y) if blocks > 1 else None,
+        _sums_of_wide_rows(x, None, weight, d_y, eps) if blocks > 1 else None,
         (d_x, width, 1),
         None if d_x_copy is None else (d_x_copy, width, 1),
         partials,

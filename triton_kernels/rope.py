@@ -16,7 +16,14 @@ from torch import Tensor
 
 from slotfuse.precision import wide_dtype
 from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, triton_dtype, view
-from slotfuse.triton_kernels.norm import input_gradient, inverse_rms, load_weight
+from slotfuse.triton_kernels.norm import (
+    input_gradient,
+    inverse_rms,
+    largest,
+    load_weight,
+    range_factor,
+    two_sums,
+)
 from slotfuse.triton_kernels.rows import (
     PERSISTENT_REGISTERS,
     load_rows,
@@ -94,9 +101,10 @@ def _rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor)
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tl.tensor:
-    """[R, 1]: the inner products of two tiles of heads, given by halves."""
-    return tl.sum(a * other_a + b * other_b, 1, keep_dims=True)
+def _in_range(a: tl.tensor, b: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tuple:
+    """The halves times their head's factor, as norm.py defines it, and the [R, 1] factors."""
+    factor = range_factor(largest(a * a + b * b), D, eps)
+    return a * factor, b * factor, factor
 
 
 @triton.jit
@@ -124,7 +132,8 @@ def _forward_tile(
     a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
     cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
     if NORM:
-        scale = inverse_rms(_dot(a, b, a, b), 2 * HALF, eps)
+        a, b, factor = _in_range(a, b, 2 * HALF, eps)
+        scale = inverse_rms(tl.sum(a * a + b * b, 1, keep_dims=True), factor, 2 * HALF, eps)
         a *= scale * load_weight(weight, cols, HALF, WIDE)
         b *= scale * load_weight(weight, HALF + cols, 2 * HALF, WIDE)
     a, b = _rotate(a, b, cosines, -sines if INVERSE else sines)
@@ -203,14 +212,15 @@ def _backward_walk(
             d_a, d_b = _load_halves(d_out, place, cols, HALF, WIDE)
             cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
             d_a, d_b = _rotate(d_a, d_b, cosines, -sines)
-            scale = inverse_rms(_dot(a, b, a, b), 2 * HALF, eps)  # [R, 1]
+            a, b, factor = _in_range(a, b, 2 * HALF, eps)
+            pull_a, pull_b = d_a * gain_a, d_b * gain_b
+            squares, overlap = two_sums(a * a + b * b, a * pull_a + b * pull_b)
+            scale = inverse_rms(squares, factor, 2 * HALF, eps)  # [R, 1]
             scale = tl.where(place[3][:, None], scale, 0)  # padding is 1 / 0 at eps = 0
             d_gain_a += d_a * (a * scale)
             d_gain_b += d_b * (b * scale)
-            pull_a, pull_b = d_a * gain_a, d_b * gain_b
-            overlap = _dot(a, b, pull_a, pull_b)
-            d_a = input_gradient(a, pull_a, scale, overlap, 2 * HALF)
-            d_b = input_gradient(b, pull_b, scale, overlap, 2 * HALF)
+            d_a = input_gradient(a, pull_a, scale, overlap, factor, 2 * HALF)
+            d_b = input_gradient(b, pull_b, scale, overlap, factor, 2 * HALF)
             _store_halves(d_x_out, rows, place[3], cols, d_a, d_b, HALF)
     tl.store(partial_out + cols, tl.sum(d_gain_a, 0), mask=cols < HALF)
     tl.store(partial_out + HALF + cols, tl.sum(d_gain_b, 0), mask=cols < HALF)

@@ -109,6 +109,18 @@ def current_backend() -> str:
     return _backend_around.setdefault(running.checkpoint, backend)
 
 
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python can look at the values of `tensor` without stalling a GPU or a tracer."""
+    return (
+        tensor.is_cpu
+        and not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not torch_internals.in_function_transform()
+        and not torch_internals.in_dispatch_mode()
+        and not torch.jit.is_tracing()
+    )
+
+
 @torch_internals.constant_under_compile
 def gpu_obstacle(device: torch.device) -> str | None:
     """Why `device` is not a GPU that the kernels are built for."""

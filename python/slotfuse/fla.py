@@ -1,5 +1,6 @@
 """`gated_slot_attention` behind the interface of flash-linear-attention."""
 
+import math
 from typing import Any
 
 import torch
@@ -44,11 +45,13 @@ def chunk_gsa(
     check.tensor("v", v, "B T G Dv")
     check.tensor("s", s, "B T G M")
     check.optional("g", g, "B T G M")
-    check_sequences(check, cu_seqlens)
-    if g is None:
-        if cu_seqlens is not None:
-            raise ValueError("chunk_gsa: g must be given together with cu_seqlens, got None")
+    tokens = check_sequences(check, cu_seqlens)
+    if g is not None:
+        check.within("g", g, -math.inf, 0, used=tokens)
+    elif cu_seqlens is None:
         s, g = _softmax_over_time(s)
+    else:
+        raise ValueError("chunk_gsa: g must be given together with cu_seqlens, got None")
 
     state = None
     if initial_state is not None and any(part is not None for part in initial_state):

@@ -142,14 +142,3 @@ def test_the_module_takes_what_only_pytorch_can():
         assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(ours))(x), theirs(x))
     assert_close(torch.func.vmap(ours)(x), theirs(x))
     assert_close(torch.export.export(ours, (x,)).module()(x), theirs(x))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_small_inference_calls_agree_with_the_kernel(dtype):
-    x, weight = torch.randn(4, 384, device="cuda", dtype=dtype), torch.randn(384, device="cuda")
-    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
-        by_pytorch = rms_norm(x, weight.to(dtype))
-    with slotfuse.use_backend("kernel"):
-        assert_close(by_pytorch, rms_norm(x, weight.to(dtype)), 1e-2)
-    assert by_pytorch.dtype == dtype

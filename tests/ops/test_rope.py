@@ -37,7 +37,10 @@ def test_slices_of_one_packed_projection(case, backend, device):
 
 @both_ops
 @pytest.mark.parametrize("outside", [-1, 8, 2**31 - 1, 2**32 + 1, -(2**62)])
-def test_a_position_outside_the_table_spoils_its_token_alone(case, outside, backend, device):
+def test_an_unchecked_position_outside_the_table_spoils_its_token_alone(
+    case, outside, backend, device, monkeypatch
+):
+    monkeypatch.setattr("slotfuse.ops.arguments.can_read", lambda tensor: False)  # as on a GPU
     inputs = case.inputs(device, T=5)
     clean = case.run(inputs)
     inputs["positions"][1, 2] = outside

@@ -1,10 +1,13 @@
 """Argument checks, written as the shape contract of an op."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from slotfuse.backend import can_read
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -36,7 +39,7 @@ class Arguments:
 
     A name takes its size from the first tensor that has it, a number stands for itself, and a
     leading ``...`` for any dimensions, the same ones each time. All tensors share one device.
-    Only metadata is read.
+    Only `within` reads values, and only where that is free.
     """
 
     def __init__(self, op: str) -> None:
@@ -93,6 +96,26 @@ class Arguments:
                 raise ValueError(
                     f"{self.op}: size {name} must be at least {minimum}, got {self.sizes[name]}"
                 )
+
+    def within(
+        self, name: str, value: Tensor, low: float, high: float, used: slice = slice(None)
+    ) -> None:
+        """Check the values of a CPU tensor, or only the `used` ones along its dimension 1.
+
+        NaN passes, so that it can reach the loss, where a gradient scaler looks for it.
+        """
+        if not can_read(value):
+            return
+        values = value.detach() if used == slice(None) else value.detach()[:, used]
+        if values.numel() == 0:
+            return
+        least, most = values.aminmax()
+        if low <= least.item() and most.item() <= high:
+            return
+        outside = values[(values < low) | (values > high)]
+        if len(outside):
+            expected = f"at most {high}" if low == -math.inf else f"from {low} to {high}"
+            raise ValueError(f"{self.op}: {name} must be {expected}, got {outside[0].item()}")
 
     def _bind(self, layout: str, shape: torch.Size) -> bool:
         """Take the sizes that `shape` gives to the names in `layout`, unless they do not fit."""

@@ -34,7 +34,7 @@ def belt_shift(
 
     Args:
         e, m: ``[B, S, D]``, the embedding and thought channels.
-        shift_prob: ``[B, S]``.
+        shift_prob: ``[B, S]``, from 0 to 1.
         expand, e_spawn, m_spawn: ``[B, D]``.
         front_slots: at least 1. From S up the whole belt moves by a slot, and `shift_prob` and
             `expand` are unused.
@@ -53,6 +53,7 @@ def belt_shift(
     check.tensor("m_spawn", m_spawn, "B D")
     check.at_least(1, "S", "D")
     check_front_slots(check.op, front_slots)
+    check.within("shift_prob", shift_prob, 0, 1, used=slice(front_slots, None))
     if (clamp_values is None) != (clamp_mask is None):
         given = "clamp_mask" if clamp_values is None else "clamp_values"
         raise ValueError(f"belt_shift: clamp_values and clamp_mask go together, got only {given}")

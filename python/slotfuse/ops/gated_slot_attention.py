@@ -1,5 +1,6 @@
 """`gated_slot_attention`: the scan and the attention in one pass, never building the slots."""
 
+import math
 from typing import Any
 
 import torch
@@ -68,7 +69,8 @@ def gated_slot_attention(
     check.tensor("write", write, "B T M", "B T G M")
     check.tensor("log_keep", log_keep, "B T M" if write.ndim == 3 else "B T G M")
     scale = check_heads(check, scale)
-    check_sequences(check, cu_seqlens, group)
+    tokens = check_sequences(check, cu_seqlens, group)
+    check.within("log_keep", log_keep, -math.inf, 0, used=tokens)
     state = _checked_state(check, initial_state)
     if not isinstance(read_before_write, bool):
         raise TypeError(f"{check.op}: read_before_write must be a bool, got {read_before_write!r}")

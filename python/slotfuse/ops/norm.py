@@ -5,14 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slotfuse.backend import current_backend, takes_kernel
+from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import FLOATS, Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import norm as reference
-
-# Up to this many elements a GPU is done before Python has launched a Triton kernel.
-_LAUNCH_BOUND_ELEMENTS = 1 << 22
 
 
 def rms_norm(
@@ -37,7 +34,7 @@ def rms_norm(
     check = Arguments("rms_norm")
     out_dtype = _check(check, x, weight, out_dtype)
     eps = checked_eps(check.op, eps, x)
-    if not _torch_is_faster(x, weight, out_dtype) and takes_kernel(check.op, x):
+    if takes_kernel(check.op, x):
         return _forward(x, weight, eps, out_dtype)
     return reference.rms_norm(x, weight, eps, out_dtype)
 
@@ -89,17 +86,6 @@ def _check(
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"{check.op}: out_dtype must be one of {FLOATS}, got {out_dtype}")
     return x.dtype if out_dtype is None else out_dtype
-
-
-def _torch_is_faster(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> bool:
-    """Whether this is a small inference call, which PyTorch launches from C++ as one kernel."""
-    return (
-        not torch.is_grad_enabled()
-        and not torch.compiler.is_compiling()
-        and x.numel() <= _LAUNCH_BOUND_ELEMENTS
-        and reference.has_one_dtype(x, weight, out_dtype)
-        and current_backend() == "auto"
-    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

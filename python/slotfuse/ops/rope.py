@@ -27,8 +27,8 @@ def rope(
         q: ``[B, T, H, D]``, with D even. Slices of a packed projection are read in place.
         k: ``[B, T, G, D]``.
         cos, sin: ``[P, D/2]``, a row for each position. They get no gradient.
-        positions: ``[T]`` or ``[B, T]``, by default ``0 .. T-1``. A token whose position is outside
-            ``0 .. P-1`` comes out as NaN.
+        positions: ``[T]`` or ``[B, T]``, by default ``0 .. T-1``. A position outside ``0 .. P-1``
+            raises on a CPU. On a GPU or under compilation, its token comes out as NaN.
     """
     check = Arguments("rope")
     _check(check, q, k, cos, sin, positions)
@@ -76,6 +76,7 @@ def _check(
     check.optional("positions", positions, "T", "B T", dtypes=INTEGERS)
     if positions is not None:
         check.at_least(1, "P")
+        check.within("positions", positions, 0, check["P"] - 1)
     elif check["P"] < check["T"]:
         raise ValueError(
             f"{check.op}: cos and sin must have a row for each of the T={check['T']} tokens, "

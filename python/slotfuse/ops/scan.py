@@ -49,7 +49,8 @@ def gated_scan(
     check.tensor("gates", gates, "B T M")
     check.tensor("values", values, "B T D")
     check.at_least(1, "M", "D")
-    check_sequences(check, cu_seqlens, group)
+    tokens = check_sequences(check, cu_seqlens, group)
+    check.within("gates", gates, 0, 1, used=tokens)
     if initial_state is not None:
         initial_state = per_sequence(check, "initial_state", initial_state, "M D")
 

@@ -10,13 +10,16 @@ from slotfuse.ops.kernel_op import holds_data
 
 def check_sequences(
     check: Arguments, cu_seqlens: Tensor | None, group: ProcessGroup | None = None
-) -> None:
-    """Check `cu_seqlens` against the sizes B and T, and bind N, the number of sequences."""
+) -> slice:
+    """Check `cu_seqlens` against the sizes B and T, and bind N, the number of sequences.
+
+    Returns the tokens that belong to a sequence, as far as the host knows.
+    """
     if group is not None and not isinstance(group, ProcessGroup):
         raise TypeError(f"{check.op}: group must be a ProcessGroup, got {type(group).__name__}")
     if cu_seqlens is None:
         check.sizes["N"] = check["B"]
-        return
+        return slice(None)
     if group is not None:
         raise ValueError(f"{check.op}: pass cu_seqlens or group, got both")
     check.tensor("cu_seqlens", cu_seqlens, "N+1", dtypes=INTEGERS)
@@ -33,6 +36,8 @@ def check_sequences(
                 f"{check.op}: cu_seqlens must be ascending offsets within 0..T = {check['T']}, "
                 f"got {cu_seqlens}"
             )
+        return slice(offsets[1], offsets[-2])
+    return slice(None)
 
 
 def check_state_pair(check: Arguments, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

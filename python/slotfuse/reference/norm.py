@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.torch_internals import in_function_transform
+from slotfuse.backend import can_read
+from slotfuse.precision import wide_dtype
+from slotfuse.torch_internals import in_function_transform, running_checkpoint
+
+# Second derivatives raise a row's mean square to the power -2.5, which float32 must still hold.
+_ORDINARY_MEAN = 2.0**32
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Tensor:
-    if x.is_cuda and has_one_dtype(x, weight, out_dtype):
-        with without_autocast(x):
-            return torch.rms_norm(x, x.shape[-1:], weight, eps)
     x = x.to(wide_dtype(x, weight))
-    # A product and a sum: the gradients of pow and mean take more passes over x.
-    y = x * (x * x).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    y = _normalised(x, eps)
     if weight is not None:
         # In place, autograd would keep a copy, and vmap could not batch the weight alone.
         tracked = torch.is_grad_enabled() or in_function_transform()
@@ -21,9 +21,30 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtyp
     return y.to(out_dtype)
 
 
-def has_one_dtype(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> bool:
-    """What PyTorch's fused kernel asks of a call."""
-    return out_dtype == x.dtype and (weight is None or weight.dtype == x.dtype)
+def _normalised(x: Tensor, eps: float) -> Tensor:
+    # Ordinary rows can skip the factor's passes over x. A checkpoint's two runs must take the same
+    # branch, even if only one of them can read x.
+    if can_read(x) and x.numel() and running_checkpoint() is None:
+        x = x.view_as(x)  # autograd then adds in the order of the other branch, bit for bit
+        mean = _mean_square(x).add_(eps)
+        least, most = mean.detach().aminmax()
+        if least.item() > 1 / _ORDINARY_MEAN and most.item() < _ORDINARY_MEAN:
+            return x * mean.rsqrt_()
+    factor = _range_factor(x.detach(), eps)
+    x = x * factor
+    return x * _mean_square(x).add_(factor * eps * factor).rsqrt_()
+
+
+def _mean_square(x: Tensor) -> Tensor:
+    # A product and a sum: the gradients of pow and mean take more passes over x.
+    return (x * x).sum(-1, keepdim=True).div_(x.shape[-1])
+
+
+def _range_factor(x: Tensor, eps: float) -> Tensor:
+    """The power of two that brings each row near 1. It rounds nothing, and cancels in the norm."""
+    peak = x.abs().amax(-1, keepdim=True).clamp_min(eps**0.5)
+    most = 1022 if x.dtype == torch.float64 else 126
+    return peak.log2().floor().clamp(-most, most).neg().exp2()
 
 
 def add_rms_norm(
