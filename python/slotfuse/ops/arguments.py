@@ -45,7 +45,8 @@ class Arguments:
     def __init__(self, op: str) -> None:
         self.op = op
         self.sizes: dict[str, Any] = {}
-        self._first: tuple[str, torch.device] | None = None
+        self._first_name = ""
+        self._device: torch.device | None = None
         self._name_sizes = _name_sizes if torch.compiler.is_compiling() else _cached_name_sizes
 
     def __getitem__(self, name: str) -> int:
@@ -65,11 +66,11 @@ class Arguments:
         if value.dtype not in dtypes:
             expected = " or ".join([str(dtype) for dtype in dtypes])
             raise TypeError(f"{self.op}: {name} must have dtype {expected}, got {value.dtype}")
-        if self._first is None:
-            self._first = (name, value.device)
-        elif value.device != self._first[1]:
+        if self._device is None:
+            self._first_name, self._device = name, value.device
+        elif value.device != self._device:
             raise ValueError(
-                f"{self.op}: {name} must be on {self._first[1]} like {self._first[0]}, "
+                f"{self.op}: {name} must be on {self._device} like {self._first_name}, "
                 f"got {value.device}"
             )
         for layout in layouts:

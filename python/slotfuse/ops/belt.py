@@ -1,6 +1,6 @@
 """`belt_shift`: one tick of Conveyer's elastic belt."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,6 +89,17 @@ def _broadcast(name: str, value: Tensor, shape: torch.Size) -> Tensor:
     return value.expand(shape)
 
 
+class _Ingredients(NamedTuple):
+    """What the next belt is blended from. The plain shift lacks `shift_prob` and `expand`."""
+
+    e: Tensor
+    m: Tensor
+    shift_prob: Tensor | None
+    expand: Tensor | None
+    e_spawn: Tensor
+    m_spawn: Tensor
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     *ingredients, clamp_values, clamp_mask, ctx.front_slots = inputs
     ctx.clamp_dtype = None if clamp_values is None else clamp_values.dtype
@@ -99,13 +110,16 @@ def _gradients(
     ctx: Any, d_e_next: Tensor | None, d_m_next: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    e, m = saved[:2]
+    *ingredients, _ = saved
+    e, m, *_ = ingredients
+    *_, clamp_values_learn, _, _ = ctx.needs_input_grad
     d_e_next = e.new_zeros(()).expand(e.shape) if d_e_next is None else d_e_next
     d_m_next = m.new_zeros(()).expand(m.shape) if d_m_next is None else d_m_next
-    clamp_dtype = ctx.clamp_dtype if ctx.needs_input_grad[6] else None
-    gradients = iter(_backward(d_e_next, d_m_next, ctx.front_slots, clamp_dtype, *saved))
-    sources = (*saved[:6], clamp_dtype)
-    return *[None if source is None else next(gradients) for source in sources], None, None
+    clamp_dtype = ctx.clamp_dtype if clamp_values_learn else None
+    found = _backward(d_e_next, d_m_next, ctx.front_slots, clamp_dtype, *saved)
+    d_clamp_values = None if clamp_dtype is None else found.pop()
+    d_ingredients = [None if x is None else found.pop(0) for x in ingredients]
+    return *d_ingredients, d_clamp_values, None, None
 
 
 @kernel_op("belt_shift", save=_save, backward=_gradients)
@@ -127,7 +141,7 @@ def _forward(
     if holds_data(e_next):
         from slotfuse.triton_kernels import belt
 
-        ingredients = (e, m, shift_prob, expand, e_spawn, m_spawn)
+        ingredients = _Ingredients(e, m, shift_prob, expand, e_spawn, m_spawn)
         belt.forward(ingredients, clamp_values, clamp_mask, front_slots, e_next, m_next)
     return e_next, m_next
 
@@ -147,7 +161,7 @@ def _backward(
     clamp_mask: Tensor | None,
 ) -> list[Tensor]:
     """The gradients of the floating arguments that are present, then that of the clamp values."""
-    ingredients = (e, m, shift_prob, expand, e_spawn, m_spawn)
+    ingredients = _Ingredients(e, m, shift_prob, expand, e_spawn, m_spawn)
     gradients = [None if x is None else x.new_empty(x.shape) for x in ingredients]
     gradients.append(None if clamp_dtype is None else e.new_empty(e.shape, dtype=clamp_dtype))
     made = [gradient for gradient in gradients if gradient is not None]

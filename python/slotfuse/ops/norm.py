@@ -1,6 +1,6 @@
 """`rms_norm` and `add_rms_norm`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,6 +88,17 @@ def _check(
     return x.dtype if out_dtype is None else out_dtype
 
 
+class _Gradients(NamedTuple):
+    d_x: Tensor
+    d_x_copy: Tensor | None  # the same in another dtype
+    d_weight: Tensor | None
+
+
+def _named(found: list[Tensor], copies: bool, learns: bool) -> _Gradients:
+    """What `_backward` returns, which as a registered op cannot include None."""
+    return _Gradients(found[0], found[1] if copies else None, found[-1] if learns else None)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     x, weight, ctx.eps, _ = inputs
     ctx.save_for_backward(x, weight)
@@ -96,14 +107,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     learns = weight is not None and ctx.needs_input_grad[1]
-    gradients = _backward(x, weight, d_y, None, ctx.eps, None, learns)
-    return gradients[0], gradients[-1] if learns else None, None, None
+    d_x, _, d_weight = _named(_backward(x, weight, d_y, None, ctx.eps, None, learns), False, learns)
+    return d_x, d_weight, None, None
 
 
 def _add_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     x, residual, weight, ctx.eps, _ = inputs
     ctx.dtypes = x.dtype, residual.dtype
-    ctx.save_for_backward(output[1], weight)
+    _, total = output
+    ctx.save_for_backward(total, weight)
 
 
 def _add_gradients(
@@ -115,9 +127,10 @@ def _add_gradients(
     learns = weight is not None and ctx.needs_input_grad[2]
     # Both terms have the same gradient. A narrower term gets its copy from the same launch.
     narrow = next((dtype for dtype in ctx.dtypes if dtype != total.dtype), None)
-    gradients = _backward(total, weight, d_y, d_total, ctx.eps, narrow, learns)
-    d_x, d_residual = (gradients[1 if dtype == narrow else 0] for dtype in ctx.dtypes)
-    return d_x, d_residual, gradients[-1] if learns else None, None, None
+    found = _backward(total, weight, d_y, d_total, ctx.eps, narrow, learns)
+    d_sum, d_narrow, d_weight = _named(found, narrow is not None, learns)
+    d_x, d_residual = [d_narrow if dtype == narrow else d_sum for dtype in ctx.dtypes]
+    return d_x, d_residual, d_weight, None, None
 
 
 @kernel_op("rms_norm", save=_save, backward=_gradients)

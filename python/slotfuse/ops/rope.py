@@ -114,11 +114,12 @@ def _norm_gradients(
     d_q, d_k, d_weights = _norm_backward(
         q, k, *_both(d_q_out, d_k_out), q_weight, k_weight, cos, sin, positions, ctx.eps
     )
+    d_q_weight, d_k_weight = d_weights.unbind()
     return (
         None if d_q_out is None else d_q,
         None if d_k_out is None else d_k,
-        None if d_q_out is None or q_weight is None else d_weights[0],
-        None if d_k_out is None or k_weight is None else d_weights[1],
+        None if d_q_out is None or q_weight is None else d_q_weight,
+        None if d_k_out is None or k_weight is None else d_k_weight,
         *[None] * 4,
     )
 

@@ -4,12 +4,26 @@ Shapes below: N chunks of C tokens, G key/value heads with R query heads each, a
 (1 or G), each serving H / S query heads.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype, without_autocast
 from slotfuse.reference.chunks import CHUNK, Chunks, chunks_of
 from slotfuse.reference.slot_attention import slot_attention
+
+
+class _Inputs(NamedTuple):
+    """The tensors of a call in the dtype of the computation, with the gates as [B, T, S, M]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    write: Tensor
+    log_keep: Tensor
+    keys: Tensor
+    values: Tensor
 
 
 def gated_slot_attention(
@@ -32,7 +46,7 @@ def gated_slot_attention(
         keys, values = (
             x.new_zeros(chunks.sequences, write.shape[-1], *x.shape[2:]) for x in (k, v)
         )
-    wide = [x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)]
+    wide = _Inputs(*[x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)])
     if q.shape[1] == 1 and cu_seqlens is None:
         out, keys, values = _step(wide, scale, read_before_write)
     else:
@@ -41,7 +55,7 @@ def gated_slot_attention(
     return out.to(q.dtype), keys, values
 
 
-def _step(inputs: list[Tensor], scale: float, before: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _step(inputs: _Inputs, scale: float, before: bool) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, write, log_keep, keys, values = inputs
     write, keep = write.permute(0, 3, 2, 1), log_keep.exp().permute(0, 3, 2, 1)  # [B, M, S, 1]
     new = torch.addcmul(keep * keys, write, k), torch.addcmul(keep * values, write, v)
@@ -49,9 +63,10 @@ def _step(inputs: list[Tensor], scale: float, before: bool) -> tuple[Tensor, Ten
 
 
 def _chunked(
-    inputs: list[Tensor], chunks: Chunks, scale: float, before: bool
+    inputs: _Inputs, chunks: Chunks, scale: float, before: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, write, log_keep = (chunks.split(x) for x in inputs[:5])  # [B, N, C, heads, width]
+    *tokens, keys, values = inputs
+    q, k, v, write, log_keep = (chunks.split(x) for x in tokens)  # [B, N, C, heads, width]
     heads, groups, sets = q.shape[3], k.shape[3], write.shape[3]
 
     # decay[t, s, j, m]: what is left before token t of what slot m held before token j, for
@@ -79,8 +94,8 @@ def _chunked(
         return x.unflatten(3, (sets, heads // sets))
 
     q, k, v = by_group(q), k.transpose(2, 3).contiguous(), v.transpose(2, 3).contiguous()
-    key_states, final_keys = carry(k, inputs[5])
-    value_states, final_values = carry(v, inputs[6])
+    key_states, final_keys = carry(k, keys)
+    value_states, final_values = carry(v, values)
 
     logits = by_set(by_token(q @ k.mT)) @ read_weights
     logits = torch.addcmul(logits, by_set(by_token(q @ key_states.mT)), read_decay)
