@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from slotfuse.backend import can_read
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.conveyer.config import ConveyerConfig, RolloutSettings
 from slotfuse.models.conveyer.generation import LEAD_IN, fix_tokens, run_generation
@@ -15,7 +16,6 @@ from slotfuse.models.conveyer.rollout import draw, longest_row, rollout_loss
 from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
 from slotfuse.nn.padding import right_padded
 from slotfuse.ops.arguments import INTEGERS, Arguments
-from slotfuse.ops.kernel_op import holds_data
 from slotfuse.torch_internals import assert_on_device, in_function_transform
 
 
@@ -124,7 +124,7 @@ def _checked_start(check: Arguments, start: Tensor | int, lengths: Tensor) -> Te
     longest = (
         torch.full_like(start, check["T"]) if in_function_transform() else longest_row(lengths)
     )
-    if lengths.is_cpu and holds_data(longest) and not torch.compiler.is_compiling():
+    if can_read(longest):
         check_range("start_tick", int(start), 1, int(longest))
     else:
         problem = "ConveyerDiffusionLM: start_tick must be from 1 to the longest row's length"
