@@ -60,7 +60,7 @@ def test_a_mask_marks_padding_anywhere(device, marks, junk, dtype):
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_a_packed_row_with_a_padded_tail(device, offsets, with_mask, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(documents, "_is_free_to_read", lambda _: False)
+        monkeypatch.setattr(documents, "can_read", lambda _: False)
     model = small_model(n_layers=1).to(device).double()
     tokens, targets = random_tokens(2, 1, 42, device=device)  # the tail is longer than max_len
     tokens[0, 12:], targets[0, 12:] = -7, 3 if with_mask else -100

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from judging import TOLERANCE, assert_close
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse import rms_norm_rope, rope
 from slotfuse.nn import RMSNormRotary, RotaryEmbedding, documents, projections
@@ -156,7 +155,7 @@ def test_loss_refuses_a_padded_column_and_a_second_derivative():
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_documents_attend_to_themselves(device, dtype, lengths, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(documents, "_is_free_to_read", lambda _: False)
+        monkeypatch.setattr(documents, "can_read", lambda _: False)
     total = sum(lengths)
     q, k, v = (torch.randn(1, total, n, 8).to(device, dtype).requires_grad_() for n in (4, 2, 2))
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
@@ -233,13 +232,16 @@ def test_float16_gradients_are_scaled_before_they_are_rounded():
         assert_close(head.weight.grad[rows], expected[rows], TOLERANCE[torch.float16])
 
 
-def test_packed_attention_costs_by_document_length():
-    q, offsets, flops = torch.randn(1, 256, 2, 8), torch.arange(0, 257, 8), []
-    for longest in 8, 256:
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-            attend_documents(q, q, q, offsets, longest)
-        flops.append(counter.get_total_flops())
-    assert flops == [2 * 2 * q.numel() * 8] * 2
+def test_packed_attention_costs_by_document_length(monkeypatch):
+    q, offsets, scores = torch.randn(1, 256, 2, 8), torch.tensor([0, 8, 16, 16, 256]), []
+
+    def counting(q, k, v, **options):
+        scores.append(q.shape[0] * q.shape[1] * k.shape[1])
+        return attend(q, k, v, **options)
+
+    monkeypatch.setattr(documents, "attend", counting)
+    attend_documents(q, q, q, offsets, longest=4096)
+    assert scores == [8**2, 8**2, 240**2]
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"mask": torch.ones(3, 3).bool()}])

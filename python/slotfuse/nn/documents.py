@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from slotfuse.backend import can_read
 from slotfuse.nn.attention import attend, flash_applies, repeat_heads
-from slotfuse.ops.kernel_op import holds_data
-from slotfuse.torch_internals import assert_on_device, in_function_transform
+from slotfuse.torch_internals import assert_on_device
 
 
 def document_positions(cu_seqlens: Tensor, length: int) -> Tensor:
@@ -32,7 +32,7 @@ def check_documents(
     The host does not wait for offsets on a GPU. With `on_device` they are checked there, like an
     embedding's indices, which takes a few launches.
     """
-    readable = _is_free_to_read(cu_seqlens)
+    readable = can_read(cu_seqlens)
     if not (readable or on_device):
         return
     lengths = cu_seqlens[1:] - cu_seqlens[:-1]
@@ -57,7 +57,7 @@ def cover_padded_tail(cu_seqlens: Tensor, real: Tensor, longest: int) -> Tensor:
     tail = torch.where(cu_seqlens[-1] < end, cu_seqlens[-1], (end + steps).clamp_max(length))
     offsets = torch.cat([cu_seqlens.minimum(end), tail])
     # Most of the added documents are empty, and each costs the scans a little.
-    return offsets.unique_consecutive() if _is_free_to_read(offsets) else offsets
+    return offsets.unique_consecutive() if can_read(offsets) else offsets
 
 
 def attend_documents(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int) -> Tensor:
@@ -70,7 +70,7 @@ def attend_documents(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longes
         out = varlen_attn(q[0], k[0], v[0], offsets, offsets, longest, longest, window_size=(-1, 0))
         assert isinstance(out, Tensor)
         return out[None]
-    if not _is_free_to_read(cu_seqlens):
+    if not can_read(cu_seqlens):
         return _attend_in_blocks(q, k, v, cu_seqlens, longest)
     lengths = [length for length in cu_seqlens.diff().tolist() if length] or [0]
     documents = zip(*(x.split(lengths, 1) for x in (q, k, v)), strict=True)
@@ -95,8 +95,3 @@ def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longe
 
 def _offsets_passed(cu_seqlens: Tensor, tokens: Tensor) -> Tensor:
     return torch.searchsorted(cu_seqlens.long().contiguous(), tokens, right=True)
-
-
-def _is_free_to_read(x: Tensor) -> bool:
-    tracing = torch.compiler.is_compiling() or in_function_transform()
-    return x.is_cpu and not tracing and holds_data(x)
