@@ -1,5 +1,8 @@
 """Each test fails if a new PyTorch changes a private interface that slotfuse relies on."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -174,3 +177,50 @@ def test_an_assertion_on_the_device_raises_its_message():
     torch_internals.assert_on_device(torch.tensor(True), "never")
     with pytest.raises(RuntimeError, match="too far"):
         torch_internals.assert_on_device(torch.tensor(False), "too far")
+
+
+def private_names_of_torch(source):
+    """The private names that `source` takes from torch, or from one of its common classes."""
+    owners = (torch.Tensor, nn.Module(), nn.parallel.DistributedDataParallel, torch.optim.Optimizer)
+    members = {name for owner in owners for name in dir(owner)}
+    tree, imported, found = ast.parse(source), {"torch"}, []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                path = [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
+                if "torch" in path[:2]:
+                    imported.add(alias.asname or alias.name)
+                    found += path
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            if node.attr in members or ast.unparse(node).split(".")[0] in imported:
+                found.append(node.attr)
+        elif isinstance(node, ast.FunctionDef) and node.name in members:
+            found += [node.name] if node.col_offset else []  # a method, which overrides it
+        elif isinstance(node, ast.Constant) and node.value in members:  # as for getattr
+            found.append(node.value)
+    return sorted({name for name in found if name.startswith("_") and not name.endswith("__")})
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("torch._C.anything()", "_C"),
+        ("from torch.utils._pytree import tree_map", "_pytree"),
+        ("from torch.autograd import forward_ad as ad; ad._current_level", "_current_level"),
+        ("layer._modules", "_modules"),
+        ("getattr(x, '_version')", "_version"),
+        ("class Ours(Module):\n    def _apply(self): ...", "_apply"),
+    ],
+)
+def test_private_names_are_recognised(source, name):
+    assert private_names_of_torch(source) == [name]
+
+
+def test_no_other_source_file_uses_a_private_name_of_torch():
+    root = Path(__file__).parents[1]
+    files = [*root.glob("python/slotfuse/**/*.py"), *root.glob("triton_kernels/**/*.py")]
+    found = {file: private_names_of_torch(file.read_text("utf-8")) for file in files}
+    assert [file.name for file in files if found[file]] == ["torch_internals.py"], {
+        file.name: names for file, names in found.items() if names
+    }

@@ -70,10 +70,10 @@ class Recording(TorchFunctionMode):
     """Sees each call of PyTorch, and writes the lines of the replay."""
 
     def __init__(self, args: Sequence[Any]) -> None:
-        self._parameters = [f"t{index}" for index in range(len(args))]
+        self._inputs = [f"t{index}" for index in range(len(args))]
         self._known = {
             id(arg): _Known(arg, name, name)
-            for arg, name in zip(args, self._parameters, strict=True)
+            for arg, name in zip(args, self._inputs, strict=True)
             if isinstance(arg, Tensor)
         }
         self._lines: list[str] = []
@@ -106,7 +106,7 @@ class Recording(TorchFunctionMode):
         lines = [*self._lines, f"return {self._code(result)}"]
         if self._spoiled:
             return None
-        source = "\n    ".join([f"def replay({', '.join(self._parameters)}):", *lines])
+        source = "\n    ".join([f"def replay({', '.join(self._inputs)}):", *lines])
         exec(compile(source, "<slotfuse replay>", "exec"), self._constants)
         return self._constants.pop("replay")
 
@@ -147,7 +147,7 @@ class Recording(TorchFunctionMode):
         return self._assign(tensor, self._call(torch.empty_strided, layout, options))
 
     def _assign(self, tensor: Tensor, code: str) -> None:
-        name = f"t{len(self._parameters) + len(self._lines)}"
+        name = f"t{len(self._inputs) + len(self._lines)}"
         self._lines.append(f"{name} = {code}")
         self._known[id(tensor)] = _Known(tensor, name, name)
 
