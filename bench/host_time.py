@@ -109,7 +109,7 @@ def calls() -> dict[str, Callable[[], Any]]:
     step = leaf(1, 1, 2, 16), *[leaf(1, 1, 1, 16)] * 2, *[wide(1, 1, 16)] * 2
     state = wide(1, 16, 1, 16), wide(1, 16, 1, 16)
     attend = partial(sf.gated_slot_attention, read_before_write=True)
-    graph = sf.knn_graph(field, 2)
+    graph, drives = sf.knn_graph(field, 2), wide(2, 1, 8, 4)
     return {
         "rms_norm": partial(sf.rms_norm, x, weight, 1e-6),
         "add_rms_norm": partial(sf.add_rms_norm, x, x, weight, 1e-6),
@@ -124,12 +124,14 @@ def calls() -> dict[str, Callable[[], Any]]:
         "knn": partial(sf.knn, field, 2),
         "knn_graph": partial(sf.knn_graph, field, 2),
         "Graph.from_dense": partial(sf.Graph.from_dense, dense > 0),
+        "Graph.adjacency": graph.adjacency,
         "Graph.laplacian": graph.laplacian,
         "normalized_laplacian": partial(sf.normalized_laplacian, dense),
         "laplacian_apply": partial(sf.laplacian_apply, graph, field),
         "total_variation": partial(sf.total_variation, graph, field),
         "synchrony": partial(sf.synchrony, graph, field),
         "algebraic_connectivity": partial(sf.algebraic_connectivity, graph),
+        "evolve_field": lambda: sf.evolve_field(field, drives, retention=0.9, alpha=0.1, k=2),
     }
 
 
@@ -144,7 +146,9 @@ def _differentiable(result: Any) -> list[torch.Tensor]:
 
 
 def time_round(name: str, backward: bool) -> float | None:
-    """Microseconds of CPU time for each call, or None for a backward that the op does not have."""
+    """Microseconds of CPU time for each call, or None if the op, or its backward, is absent."""
+    if name.isidentifier() and not hasattr(sys.modules["slotfuse"], name):
+        return None
     call = calls()[name]
     gradients = [torch.zeros_like(output) for output in _differentiable(call())]
     if backward and not gradients:
@@ -163,10 +167,9 @@ def time_round(name: str, backward: bool) -> float | None:
 
 
 def _cell(times: list[float | None]) -> str:
-    if None in times:
-        return ""
-    ratio = f" ({times[1] / times[0]:.2f})" if len(times) == 2 else ""
-    return " -> ".join(f"{each:.1f}" for each in times) + ratio
+    found = [each for each in times if each is not None]
+    ratio = f" ({found[1] / found[0]:.2f})" if len(found) == 2 else ""
+    return " -> ".join(f"{each:.1f}" for each in found) + ratio
 
 
 def main() -> None:
