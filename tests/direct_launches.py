@@ -11,9 +11,9 @@ host_time.use_stand_ins(Path(__file__).parents[1])
 
 import triton  # noqa: E402
 
-from slotfuse import rms_norm  # noqa: E402
+from slotfuse import rms_norm, slot_attention, slot_gates  # noqa: E402
 from slotfuse.plans import forget_plans  # noqa: E402
-from slotfuse.triton_kernels import launch, norm  # noqa: E402
+from slotfuse.triton_kernels import launch, norm, tuning  # noqa: E402
 
 LAUNCHES = []
 DRIVER = host_time.StandInDriver(lambda *arguments: LAUNCHES.append(arguments))
@@ -60,6 +60,30 @@ def test_multiply_adds_are_fused_whatever_the_default(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     kernel, *_ = last_launch(X.half())[1]
     assert kernel.enable_fp_fusion
+
+
+def compiled_kernels(op, *args):
+    """The kernels that the first call, the recorded one and a replay launch."""
+    return [(op(*args), LAUNCHES[-1][0])[1] for _ in range(3)]
+
+
+def test_the_tf32_setting_chooses_the_code():
+    q, slots, found = torch.zeros(1, 16), torch.zeros(16, 1, 16), []
+    for precision in ("ieee", "tf32", "ieee"):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        found.append({kernel.hash for kernel in compiled_kernels(slot_attention, q, slots, slots)})
+    assert len(found[0]) == len(found[1]) == 1
+    assert found[0] == found[2] != found[1]
+
+
+def test_a_forced_tile_setting_chooses_the_code():
+    def warps():
+        return {kernel.num_warps for kernel in compiled_kernels(slot_gates, X, X[:, :1])}
+
+    (usual,) = warps()
+    with tuning.RULES["slot_gates"].forcing(warps=2 * usual):
+        assert warps() == {2 * usual}
+    assert warps() == {usual}
 
 
 def test_the_stream_is_the_current_one(monkeypatch):
