@@ -188,11 +188,12 @@ def test_adapters_before_and_after_patching(model, change):
     assert_close(CDM.loss(model), CDM.loss(unpatched))
 
 
-@only(CDM)
-def test_unpatching_after_a_cast(model):
+@pytest.mark.parametrize("family", [CDM, CONVEYER], ids=["cdm", "conveyer"])
+def test_unpatching_after_a_cast(family, model):
+    expected = family.loss(copy.deepcopy(model).bfloat16())
     patch(model)
     unpatch(model.bfloat16())
-    assert model(TOKENS)[0].dtype == torch.bfloat16
+    assert_close(family.loss(model), expected, 0)
 
 
 @only(CDM)

@@ -27,7 +27,6 @@ class Kind:
         independent: Methods that no other method of ours calls or copies. If the module has its own
             version of one, it keeps that and gets the rest of ours.
         broken: Methods that raise in the original, so that a probe has nothing to compare.
-        requires: Children that must have been patched.
         misfits: Any further ways in which a module is built otherwise than ours can take.
         tables: The values that ours assumes for buffers which the original's ``__init__`` computes.
         stubs: Makes a cheap substitute for each child that a stand-in should not copy.
@@ -45,7 +44,6 @@ class Kind:
     distinctive: bool = True
     independent: tuple[str, ...] = ()
     broken: tuple[str, ...] = ()
-    requires: tuple[str, ...] = ()
     misfits: Callable[[Any], Iterable[str]] = lambda module: ()
     tables: Callable[[Any], Mapping[str, Tensor]] = lambda module: {}
     stubs: Mapping[str, Callable[[Any], nn.Module]] = field(default_factory=dict)

@@ -12,12 +12,12 @@ from slotfuse.nn.norm import RMSNorm
 from slotfuse.patching.classes import Patched, Recipe, own_class, recipe_for, swap, swap_back
 from slotfuse.patching.families import known_versions
 from slotfuse.patching.fingerprint import fingerprint
-from slotfuse.patching.kind import Kind
 from slotfuse.patching.probe import disagreement
 from slotfuse.patching.recognition import Verdict, candidates, judge
 from slotfuse.patching.report import PatchReport
+from slotfuse.patching.tables import hide_tables, restore_tables
 from slotfuse.patching.wrappers import OutOfReachError, held_methods, put_back
-from slotfuse.torch_internals import has_hooks, unsaved_buffers
+from slotfuse.torch_internals import has_hooks
 
 _ALREADY_OURS = "it already runs slotfuse's code"
 
@@ -37,6 +37,7 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
         raise TypeError(f"patch: force must be True or False, got {force!r}")
     found, read = candidates(model), cache(fingerprint)
     recipes: Callable[..., Recipe] = cache(recipe_for)
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
     verdicts, reasons = {}, {}
     for module, kinds in reversed(found.items()):  # a parent is judged with its children patched
         if any(isinstance(module, kind.ours) for kind in kinds):
@@ -51,7 +52,8 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
             reasons[module] = f"{'; '.join(dict.fromkeys(objections))}, so {kind.cost}"
         else:
             _give_our_methods(module, recipe, attached)
-            _hide_tables(module, kind)
+            if on_meta:
+                hide_tables(module, kind)
 
     report, fused_into_parent = PatchReport(), set[nn.Module]()
     for name, module in model.named_modules():
@@ -84,7 +86,7 @@ def unpatch(model: nn.Module) -> list[str]:
         put_back(module, held[name])
     for module, kind in kinds.items():
         if kind is not None:
-            _restore_tables(module, kind, model)
+            restore_tables(module, kind, model)
             kind.restore(module)
     return list(patched)
 
@@ -96,11 +98,8 @@ def _check(function: str, model: object) -> None:
 
 def _objections(module: nn.Module, verdict: Verdict, recipe: Recipe, force: bool) -> list[str]:
     """The reasons to leave `module` alone, if there are any."""
-    ours = tuple(kind.ours for kind in known_versions())
-    unpatched = [n for n in verdict.kind.requires if not isinstance(getattr(module, n, None), ours)]
-    obstacles = [*verdict.obstacles, *(f"its {name} was left alone" for name in unpatched)]
-    if obstacles or not (force and verdict.differing):
-        return [*verdict.differing.values(), *obstacles]
+    if verdict.obstacles or not (force and verdict.differing):
+        return [*verdict.differing.values(), *verdict.obstacles]
     problem = disagreement(module, verdict.kind, recipe)
     return [] if problem is None else [*verdict.differing.values(), problem]
 
@@ -112,27 +111,6 @@ def _give_our_methods(module: nn.Module, recipe: Recipe, attached: Any) -> None:
         held = {}  # whatever holds the original's method goes on calling it
     swap(module, recipe, attached)
     put_back(module, held)
-
-
-def _hide_tables(module: nn.Module, kind: Kind) -> None:
-    """Make them plain attributes, as ours are. Loaders leave buffers like these without values."""
-    for name in unsaved_buffers(module) & kind.tables(module).keys():
-        table = getattr(module, name)
-        delattr(module, name)
-        setattr(module, name, table)
-
-
-def _restore_tables(module: nn.Module, kind: Kind, model: nn.Module) -> None:
-    """Make them buffers again, with values, and where the model has been moved or cast to."""
-    own_weight, any_weight = (next(owner.parameters(), None) for owner in (module, model))
-    for name, fresh in kind.tables(module).items():
-        if name in vars(module):
-            table = vars(module).pop(name)
-            table = fresh if table.is_meta else table
-            if own_weight is not None and table.is_floating_point():
-                table = table.to(own_weight.dtype)
-            table = table if any_weight is None else table.to(any_weight.device)
-            module.register_buffer(name, table, persistent=False)
 
 
 def _held_for_unpatching(name: str, module: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from slotfuse.backend import use_backend
-from slotfuse.patching.classes import Recipe, swap
+from slotfuse.patching.classes import Recipe, methods_of, swap
 from slotfuse.patching.kind import Kind
 from slotfuse.torch_internals import own_members
 
@@ -22,10 +22,6 @@ _NOISE_FLOOR = 1e-2
 
 def disagreement(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
     """How `module` differs from what `recipe` would make of it, in training or in eval mode."""
-    for name in sorted(recipe.replaced & vars(recipe.theirs).keys()):
-        theirs, ours = (_parameters(cls, name) for cls in (recipe.theirs, recipe.ours))
-        if theirs != ours[: len(theirs)]:
-            return f"its {name} takes other arguments than ours"
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
@@ -45,7 +41,10 @@ def _compare(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
     calls = kind.probe(plain)
     patched = copy.copy(plain)
     swap(patched, recipe, kind.attach(patched))
-    for name in sorted(calls.keys() & recipe.replaced):
+    for name in sorted(calls.keys() & methods_of(recipe.theirs).keys()):
+        theirs, ours = (_parameters(cls, name) for cls in (recipe.theirs, recipe.ours))
+        if theirs != ours[: len(theirs)]:
+            return f"its {name} takes other arguments than ours"
         for training in (True, False):
             try:
                 expected = _run(plain, name, calls[name], training)

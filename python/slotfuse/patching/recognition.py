@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, nn
 
 from slotfuse.patching.classes import methods_of, own_class
@@ -11,6 +10,7 @@ from slotfuse.patching.families import FAMILIES, Version, kinds_of, known_versio
 from slotfuse.patching.fingerprint import LIBRARY_CALLS, Fingerprint
 from slotfuse.patching.kind import Kind
 from slotfuse.patching.source import NoSourceError
+from slotfuse.patching.tables import holds_table
 from slotfuse.patching.wrappers import OutOfReachError, held_methods
 from slotfuse.torch_internals import own_members
 
@@ -66,19 +66,19 @@ def _compare(module: nn.Module, kind: Kind, version: Version, read: Reader) -> V
     for name in sorted({*ours, "__call__"} - kind.attributes - {"__init__"}):
         independent = name in (*kind.independent, *_ALWAYS_INDEPENDENT)
         independent |= isinstance(ours.get(name), property)
+        # Where ours overrides a method of every module, it calls theirs through super().
+        extended = hasattr(nn.Module, name) and name not in ("forward", "__call__")
         if name in shared:
             reason, distance = _difference(read, cls, name, version[name])
             verdict.distance += distance
             if reason is not None:
                 (verdict.kept if independent else verdict.differing)[name] = reason
-            if name not in verdict.kept:
-                verdict.replaced.add(name)
-        elif independent:
-            verdict.kept |= {name: f"its {name} is its own"} if name in theirs else {}
-        elif hasattr(nn.Module, name) and name not in ("forward", "__call__"):
-            verdict.replaced.add(name)  # ours extends it, and calls theirs through super()
-        elif name in held - {"forward"} or _defines(cls, name):
+        elif independent and name in theirs:
+            verdict.kept[name] = f"its {name} is its own"
+        elif not (independent or extended) and (name in held - {"forward"} or _defines(cls, name)):
             verdict.obstacles.append(f"it has a {name} of its own, where the original has none")
+        if name not in verdict.kept:
+            verdict.replaced.add(name)
 
     relied_on = verdict.replaced - set(kind.independent)
     used = {piece for name in relied_on for piece in version.get(name, ())}
@@ -86,8 +86,7 @@ def _compare(module: nn.Module, kind: Kind, version: Version, read: Reader) -> V
         if f"self.{name}" in used and not (name == "forward" and _wraps_forward(module, kind)):
             verdict.obstacles.append(f"its {name} is replaced on the instance")
     if not verdict.obstacles:
-        init_is_known = _difference(read, cls, "__init__", version.get("__init__", {}))[0] is None
-        verdict.obstacles += _other_tables(module, kind, init_is_known)
+        verdict.obstacles += _other_tables(module, kind, version, read)
     return verdict
 
 
@@ -160,21 +159,22 @@ def _wraps_forward(module: nn.Module, kind: Kind) -> bool:
         return False
 
 
-def _other_tables(module: nn.Module, kind: Kind, init_is_known: bool) -> Iterator[str]:
+def _other_tables(module: nn.Module, kind: Kind, version: Version, read: Reader) -> Iterator[str]:
     for name, expected in kind.tables(module).items():
         table: Tensor = getattr(module, name)
-        if table.is_meta:
-            if not init_is_known:
-                yield f"its __init__ differs from the original's, and its {name} has no values yet"
-        elif not _holds_table(table, expected):
-            yield f"its {name} holds other values than the original's"
+        if table.is_meta and not _has_known_init(module, kind, version, read):
+            yield "its __init__ differs from the original's, and its tables have no values to check"
+        elif not table.is_meta and not holds_table(table, expected):
+            yield f"its {name} holds other values than the original's (or a loader left it unset)"
 
 
-def _holds_table(table: Tensor, expected: Tensor) -> bool:
-    """Whether `table` is `expected`, but for rounding or an earlier cast to half precision."""
-    if table.shape != expected.shape:
+def _has_known_init(module: nn.Module, kind: Kind, version: Version, read: Reader) -> bool:
+    """Its children and its initial weights do not count, nor do PyTorch's initialisers, which
+    transformers replaces while it loads a model."""
+    ignored = {LIBRARY_CALLS, *(f"self.{name}" for name in kind.independent)}
+    ignored |= {other.name for other in known_versions()}
+    try:
+        found = read(own_class(type(module)), "__init__")
+    except NoSourceError:
         return False
-    table, expected = table.cpu().double(), expected.double()
-    formats = (torch.float32, torch.float16, torch.bfloat16)
-    steps = [torch.finfo(dtype).eps for dtype in formats if table.equal(table.to(dtype).double())]
-    return torch.allclose(table, expected, rtol=max([1e-5, *steps]), atol=1e-4)
+    return all(found.get(n) == known for n, known in version["__init__"].items() if n not in ignored)

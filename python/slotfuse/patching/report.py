@@ -22,7 +22,7 @@ class PatchReport:
         if verdict.differing:
             self.forced[name] = "; ".join(dict.fromkeys(verdict.differing.values()))
         for method, reason in verdict.kept.items():
-            self.kept[f"{name}.{method}".lstrip(".")] = f"{reason}, so it runs as it is written"
+            self.kept[f"{name}.{method}".lstrip(".")] = f"{reason}, so it runs at its own speed"
         for repair, method in verdict.kind.repairs.items():
             if method not in verdict.kept and repair not in self.repairs:
                 self.repairs.append(repair)
@@ -31,7 +31,7 @@ class PatchReport:
         sections = {
             "Changed": _rows(self.changed),
             "Changed by force, which drops any edit that the probe missed": _rows(self.forced),
-            "Methods kept, without slotfuse's speed": _rows(self.kept),
+            "Methods kept in place of ours": _rows(self.kept),
             "Left alone": _rows(self.left_alone),
             "Still called as modules, which is slower": _rows(self.called),
             "Repaired": self.repairs,

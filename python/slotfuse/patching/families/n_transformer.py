@@ -189,7 +189,6 @@ KINDS = (
         settings="",
         cost="it hands its coupler the tokens one by one",
         probe=_model,
-        requires=("coupler",),
         stubs={"lm": _Table},
         repairs=_repairs(forward="passing labels gives a loss instead of raising"),
     ),
