@@ -92,7 +92,7 @@ class Sample(Base):
         return State(total)
 '''
 # If this has to change, every family has to be recorded again.
-SAMPLE_HASH = "?"
+SAMPLE_HASH = "929760a42b9f327b"
 
 
 @pytest.fixture
@@ -158,6 +158,26 @@ def test_an_edit_changes_the_entry_that_holds_it(load, old, new, name):
 )
 def test_what_cannot_change_the_result_changes_nothing(load, old, new):
     assert differences(load, old, new) == set()
+
+
+@pytest.mark.parametrize(
+    ("scale", "reason"),
+    [
+        ("__import__('torch').zeros(10**6)", "more than 10000 values"),
+        ("__import__('pytest').main", "more than 40 functions"),
+        ("__import__('torch').ones(1, device='meta')", "a value that cannot be read"),
+    ],
+)
+def test_the_search_gives_up_on_what_no_original_uses(load, scale, reason):
+    with pytest.raises(NoSourceError, match=reason):
+        fingerprint(load(SAMPLE.replace("SCALE = 2", f"SCALE = {scale}"))["Sample"], "forward")
+
+
+def test_a_model_of_transformers_is_read_and_the_library_around_it_is_not():
+    from transformers.models.llama.modeling_llama import LlamaAttention, LlamaForCausalLM
+
+    assert "rotate_half" in fingerprint(LlamaAttention, "forward")
+    assert len(fingerprint(LlamaForCausalLM, "forward")) < 5
 
 
 def test_pytorchs_decorators_are_told_apart():

@@ -73,7 +73,7 @@ def operators(model):
             names.append(str(operator))
             return operator(*args, **kwargs or {})
 
-    with Listing():
+    with Listing(), torch.no_grad():
         our_loss(model)
     return names
 
@@ -207,7 +207,7 @@ def test_peft(family, model, patched_first):
     assert not doubted(patch(wrapped))
     assert_same_outcome(outcome(family, wrapped), expected)
     merged = wrapped.merge_and_unload()
-    assert operators(merged) == operators(family.ours_like(merged).requires_grad_(False))
+    assert operators(merged) == operators(family.ours_like(merged))
     unpatch(merged)
     assert_close(family.loss(merged), expected["loss"])
 

@@ -1,8 +1,8 @@
 """Hashes of a method and of all that it uses. This file needs nothing but Python.
 
 Names are looked up where the running function looks them up, so a helper or a constant that was
-replaced at run time is seen. The search ends at PyTorch and the standard library, whose functions
-are identified by name, since their code changes from one version to the next.
+replaced at run time is seen. The search ends at libraries such as PyTorch, whose functions are
+identified by name, since their code changes from one version to the next.
 """
 
 import ast
@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import dis
 import hashlib
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from slotfuse.patching.source import canonical, definition_of, nested_code
+from slotfuse.patching.source import NoSourceError, canonical, definition_of, nested_code
 
 Fingerprint = dict[str, str]
 """From each name that a method leads to, such as ``self.forward`` or ``apply_rope``, to a hash."""
@@ -25,14 +26,22 @@ Fingerprint = dict[str, str]
 LIBRARY_CALLS = "a library function"
 """The entry of a fingerprint that stands for all that the method takes from the libraries."""
 
-_LIBRARIES = {"torch", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "transformers", *sys.stdlib_module_names}
+_MODELS_IN_LIBRARIES = ("transformers.models.",)  # which are read all the same
+# No known method comes near these. An edited one may lead into any package, or to any data.
+_LIMITS = {"functions": 40, "values": 10_000}
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 
 
 def fingerprint(cls: type, method: str) -> Fingerprint:
-    """That of ``cls.method``. Raises `NoSourceError` if any function on the way cannot be read."""
+    """That of ``cls.method``. Raises `NoSourceError` if anything on the way cannot be read."""
     search = _Search(cls)
-    search.visit_member(method)
+    try:
+        search.visit_member(method)
+    except NoSourceError:
+        raise
+    except Exception as error:  # a global may be any object, and do anything when it is looked at
+        raise NoSourceError(f"uses a value that cannot be read ({error!r})") from error
     return {name: short_hash(sorted(texts)) for name, texts in sorted(search.texts.items())}
 
 
@@ -46,6 +55,7 @@ class _Search:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.texts: dict[str, set[str]] = defaultdict(set)
+        self.left = dict(_LIMITS)
         self.seen: list[object] = []  # what is being described, to end a recursion
 
     def visit_member(self, name: str) -> None:
@@ -60,17 +70,16 @@ class _Search:
         name, *attributes = path
         route = value.__name__ if isinstance(value, ModuleType) else ""
         for attribute in attributes:
-            is_namespace = isinstance(value, ModuleType | type) or not _in_library(type(value))
-            if attribute in getattr(value, "__dict__", ()) or is_namespace:
-                name, value = f"{name}.{attribute}", getattr(value, attribute, None)
-            else:
-                break
-        if (callable(value) or isinstance(value, ModuleType)) and _in_library(value):
+            if not hasattr(value, "__dict__") or hasattr(value, "tolist"):
+                break  # it is data, and all of it counts
+            name, value = f"{name}.{attribute}", getattr(value, attribute, None)
+        if hasattr(value, "__name__") and _in_library(value):
             self.texts[LIBRARY_CALLS].add(f"{name} {route} {self.describe(value)}")
         else:
             self.texts[name].add(self.describe(value))
 
     def describe(self, value: Any) -> str:
+        self._spend("values", 1)
         if type(value) in _LITERALS:
             return ascii(value)
         if isinstance(value, list | tuple):
@@ -86,6 +95,8 @@ class _Search:
         return text
 
     def _describe_object(self, value: Any) -> str:
+        if isinstance(value, MethodType) and _in_library(value):
+            return self.describe(value.__func__)  # not the state of a logger, say
         if isinstance(value, staticmethod | classmethod | MethodType):
             return self.describe([type(value), value.__func__, getattr(value, "__self__", None)])
         if isinstance(value, property):
@@ -107,12 +118,14 @@ class _Search:
         if callable(value) and hasattr(value, "__name__"):
             return f"{_package(value)}:{value.__name__}"
         if hasattr(value, "tolist"):
+            self._spend("values", math.prod(value.shape))
             return self.describe([str(value.dtype), value.tolist()])
         if hasattr(value, "__dict__"):
             return self.describe([type(value), vars(value)])
         return ascii(value)
 
     def _describe_function(self, function: FunctionType) -> str:
+        self._spend("functions", 1)
         text, paths, global_names = _read(function.__code__)
         scope = {
             name: value for name, value in function.__globals__.items() if name in global_names
@@ -125,6 +138,11 @@ class _Search:
             elif path[0] in ("self", "cls") and path[1:] and not self._inherits(path[1]):
                 self.visit_member(path[1])
         return text + self.describe([function.__defaults__, function.__kwdefaults__])
+
+    def _spend(self, what: str, count: int) -> None:
+        self.left[what] -= count
+        if self.left[what] < 0:
+            raise NoSourceError(f"leads to more than {_LIMITS[what]} {what}, which no original does")
 
     def _inherits(self, name: str) -> bool:
         """Whether `name` is one of `nn.Module`'s own, such as ``eval``."""
@@ -191,10 +209,10 @@ def _package(value: Any) -> str:
         name = value.__globals__.get("__name__")
     else:
         name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-    return str(name).partition(".")[0]
+    return str(name) if str(name).startswith(_MODELS_IN_LIBRARIES) else str(name).partition(".")[0]
 
 
 def _in_library(value: Any) -> bool:
-    """Whether `value`, and whatever it wraps, belongs to PyTorch or the standard library."""
+    """Whether `value`, and whatever it wraps, belongs to one of the libraries."""
     wrapped = None if isinstance(value, type) else getattr(value, "__wrapped__", None)
     return _package(value) in _LIBRARIES and (wrapped is None or _in_library(wrapped))

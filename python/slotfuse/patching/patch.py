@@ -37,7 +37,7 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
         raise TypeError(f"patch: force must be True or False, got {force!r}")
     found, read = candidates(model), cache(fingerprint)
     recipes: Callable[..., Recipe] = cache(recipe_for)
-    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    on_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     verdicts, reasons = {}, {}
     for module, kinds in reversed(found.items()):  # a parent is judged with its children patched
         if any(isinstance(module, kind.ours) for kind in kinds):

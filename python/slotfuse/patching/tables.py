@@ -18,11 +18,11 @@ def holds_table(table: Tensor, expected: Tensor) -> bool:
 
 
 def hide_tables(module: nn.Module, kind: Kind) -> None:
-    """Make them plain attributes, as ours are, since a loader leaves such buffers without values."""
-    for name in unsaved_buffers(module) & kind.tables(module).keys():
-        table = getattr(module, name)
-        delattr(module, name)
-        setattr(module, name, table)
+    """Fill them, as plain attributes like ours, since loaders leave such buffers without values."""
+    for name, fresh in kind.tables(module).items():
+        if name in unsaved_buffers(module):
+            delattr(module, name)
+            setattr(module, name, fresh)
 
 
 def restore_tables(module: nn.Module, kind: Kind, model: nn.Module) -> None:
