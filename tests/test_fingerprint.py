@@ -147,7 +147,10 @@ def test_an_edit_changes_the_entry_that_holds_it(load, old, new, name):
     ("old", "new"),
     [
         ("Much of Python's syntax.", "Other words."),
-        ("        return x + 1", '        # A comment\n\n        "A docstring"\n        return (\nx)+1'),
+        (
+            "        return x + 1",
+            '        # A comment\n\n        "A docstring"\n        return (\nx)+1',
+        ),
         ("total: float = sum", "total = sum"),
         ("def helper(x):", "def helper(x: 'State') -> float:"),
         ("import contextlib", "from __future__ import annotations\nimport contextlib"),

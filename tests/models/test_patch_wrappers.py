@@ -4,23 +4,22 @@ import copy
 import functools
 import io
 import pickle
-import sys
 
 import accelerate
 import peft
 import pytest
-import safetensors.torch
 import torch
-import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
 from cdm_samples import parametrize
 from judging import assert_close
+from loading_routes import each_route
 from parity import assert_all_close, gradients, unsettle
 from patch_samples import (
     CDM,
     CONVEYER,
     FAMILIES,
+    FIELD,
     TOKENS,
     assert_same_outcome,
     doubted,
@@ -33,6 +32,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from with_pytorch import data_parallel_replica
 
 from slotfuse import patch, unpatch
 from slotfuse.nn.fusion import can_capture
@@ -212,17 +212,9 @@ def test_peft(family, model, patched_first):
     assert_close(family.loss(merged), expected["loss"])
 
 
-def test_a_replica_of_data_parallel(model, monkeypatch):
-    """`replicate` needs a GPU only to broadcast the weights, which a copy does here."""
-    replicating = sys.modules["torch.nn.parallel.replicate"]
-    monkeypatch.setattr(replicating, "_get_device_index", lambda *_: 0)
-    monkeypatch.setattr(
-        replicating,
-        "_broadcast_coalesced_reshape",
-        lambda tensors, *args, **kwargs: [[x.clone() for x in tensors]],
-    )
+def test_a_replica_of_data_parallel(model):
     patch(model)
-    (replica,) = nn.parallel.replicate(model, [0])
+    replica = data_parallel_replica(model)
     assert_all_close(gradients(model, our_loss(replica)), gradients(model, our_loss(model)))
 
 
@@ -309,26 +301,6 @@ def test_a_saved_model_does_not_hide_an_edit_made_since(source, tmp_path, monkey
     assert_close(CDM.loss(loaded), CDM.loss(CDM.build(edited)))
 
 
-def _assign(empty, model, folder):
-    empty.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-
-
-def _assign_from_safetensors(empty, model, folder):
-    """The file has only one of two tied names."""
-    safetensors.torch.save_model(model, folder / "model.safetensors")
-    state = safetensors.torch.load_file(folder / "model.safetensors")
-    empty.load_state_dict(state, assign=True, strict=False)
-
-
-def _allocate_and_copy(empty, model, folder):
-    empty.to_empty(device="cpu").load_state_dict(model.state_dict())
-
-
-def _dispatch(empty, model, folder):
-    torch.save(model.state_dict(), folder / "model.pt")
-    accelerate.load_checkpoint_and_dispatch(empty, str(folder / "model.pt"), {"": "cpu"})
-
-
 def assert_is_the_saved_model(family, loaded, model):
     expected = outcome(family, model)
     assert_same_outcome(outcome(family, loaded), expected)
@@ -337,22 +309,18 @@ def assert_is_the_saved_model(family, loaded, model):
     assert_same_outcome(outcome(family, loaded), expected)
 
 
+@each_route
 @pytest.mark.usefixtures("nan_filled_allocations")
-@pytest.mark.parametrize("load", [_assign, _assign_from_safetensors, _allocate_and_copy, _dispatch])
-def test_patch_and_then_load(family, source, model, load, tmp_path):
-    with torch.device("meta"):
-        empty = family.build(source)
-    assert not doubted(patch(empty))
-    load(empty, model, tmp_path)
-    assert_is_the_saved_model(family, empty, model)
+def test_patch_and_then_load(family, source, model, load, tmp_path, request):
+    def build():
+        built = family.build(source)
+        assert not doubted(patch(built))
+        if "accelerate_dispatch" in request.node.name and family is not FIELD:
+            built.tie()  # under init_empty_weights, the original's __init__ fails to
+        return built
 
-
-@pytest.mark.usefixtures("nan_filled_allocations")
-def test_a_patched_model_that_is_emptied_and_loaded_again(family, model):
-    emptied = copy.deepcopy(model)
-    patch(emptied)
-    _allocate_and_copy(emptied, model, None)
-    assert_is_the_saved_model(family, emptied, model)
+    patch(unsettle(model))
+    assert_is_the_saved_model(family, load(build, model, tmp_path).train(), model)
 
 
 def test_load_and_then_patch(family, source, model):
@@ -368,23 +336,6 @@ def test_load_and_then_patch(family, source, model):
 def test_tables_that_a_loader_has_spoiled_are_reported(model):
     reason = patch(model.to_empty(device="cpu")).left_alone[""]
     assert "its tau_schedule holds other values" in reason
-
-
-@pytest.mark.usefixtures("nan_filled_allocations")
-def test_inside_a_transformers_model(family, source, model, tmp_path):
-    class Holder(transformers.PreTrainedModel):
-        config_class = transformers.PretrainedConfig
-
-        def __init__(self, config):
-            super().__init__(config)
-            self.inner = family.build(source)
-            assert not doubted(patch(self.inner))
-            self.post_init()
-
-    holder = Holder(transformers.PretrainedConfig())
-    holder.inner.load_state_dict(model.state_dict())
-    holder.save_pretrained(tmp_path)
-    assert_is_the_saved_model(family, Holder.from_pretrained(tmp_path).inner.train(), model)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

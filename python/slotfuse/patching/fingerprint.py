@@ -35,7 +35,7 @@ _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 
 def fingerprint(cls: type, method: str) -> Fingerprint:
     """That of ``cls.method``. Raises `NoSourceError` if anything on the way cannot be read."""
-    search = _Search(cls)
+    search = _Search(cls, follows_modules=method != "__init__")  # children are judged by themselves
     try:
         search.visit_member(method)
     except NoSourceError:
@@ -52,8 +52,8 @@ def short_hash(value: object) -> str:
 class _Search:
     """Collects a description of each thing that a method of `cls` leads to."""
 
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
+    def __init__(self, cls: type, follows_modules: bool) -> None:
+        self.cls, self.follows_modules = cls, follows_modules
         self.texts: dict[str, set[str]] = defaultdict(set)
         self.left = dict(_LIMITS)
         self.seen: list[object] = []  # what is being described, to end a recursion
@@ -106,6 +106,8 @@ class _Search:
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, type) and not _in_library(value):
+            if hasattr(value, "forward"):  # a module, of which only the call counts
+                return self.describe([value.forward] if self.follows_modules else [])
             return self.describe(_class_contents(value))
         if isinstance(value, FunctionType) and _package(value) not in _LIBRARIES:
             return self._describe_function(value)
@@ -142,7 +144,9 @@ class _Search:
     def _spend(self, what: str, count: int) -> None:
         self.left[what] -= count
         if self.left[what] < 0:
-            raise NoSourceError(f"leads to more than {_LIMITS[what]} {what}, which no original does")
+            raise NoSourceError(
+                f"leads to more than {_LIMITS[what]} {what}, which no original does"
+            )
 
     def _inherits(self, name: str) -> bool:
         """Whether `name` is one of `nn.Module`'s own, such as ``eval``."""
@@ -178,8 +182,6 @@ def _dotted_names(node: ast.AST) -> Iterator[str]:
 
 def _class_contents(cls: type) -> list[object]:
     """What counts of a class that a method names, such as the dataclass that it returns."""
-    if hasattr(cls, "forward"):  # a module, whose other methods are its own affair
-        return [cls.forward]
     members = {
         name: member for name, member in vars(cls).items() if not _is_generated(name, member)
     }

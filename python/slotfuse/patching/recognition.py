@@ -17,13 +17,7 @@ from slotfuse.torch_internals import own_members
 Reader = Callable[[type, str], Fingerprint]
 """`fingerprint`, with a cache that lasts for one call of `patch`."""
 
-_ALWAYS_INDEPENDENT = (
-    "extra_repr",
-    "from_checkpoint",
-    "get_input_embeddings",
-    "reset_parameters",
-    "save_checkpoint",
-)
+_ALWAYS_INDEPENDENT = ("extra_repr", "reset_parameters", "from_checkpoint", "save_checkpoint")
 
 
 @dataclass
@@ -169,12 +163,13 @@ def _other_tables(module: nn.Module, kind: Kind, version: Version, read: Reader)
 
 
 def _has_known_init(module: nn.Module, kind: Kind, version: Version, read: Reader) -> bool:
-    """Its children and its initial weights do not count, nor do PyTorch's initialisers, which
-    transformers replaces while it loads a model."""
+    """Its initial weights do not count, nor do PyTorch's initialisers, which transformers
+    replaces while it loads a model."""
     ignored = {LIBRARY_CALLS, *(f"self.{name}" for name in kind.independent)}
-    ignored |= {other.name for other in known_versions()}
     try:
         found = read(own_class(type(module)), "__init__")
     except NoSourceError:
         return False
-    return all(found.get(n) == known for n, known in version["__init__"].items() if n not in ignored)
+    return all(
+        found.get(n) == known for n, known in version["__init__"].items() if n not in ignored
+    )

@@ -14,9 +14,10 @@ from slotfuse.patching.fingerprint import fingerprint
 
 
 def record(family: str, source: ModuleType) -> dict[str, Version]:
-    """The fingerprints of those classes of `family` that `source` has, by class and method."""
+    """The fingerprints of those classes of `family` that `source` defines, by class and method."""
     names = [kind.name for kind in kinds_of(family)]
-    classes = {name: getattr(source, name) for name in names if hasattr(source, name)}
+    found = {name: getattr(source, name) for name in names if hasattr(source, name)}
+    classes = {name: cls for name, cls in found.items() if cls.__module__ == source.__name__}
     if not classes:
         raise ValueError(f"{source.__name__} has none of the classes {', '.join(names)}")
     return {
