@@ -1,6 +1,7 @@
 """What a fingerprint sees and what it is blind to. The recorded hashes depend on all of it."""
 
 import ast
+import copy
 import json
 import linecache
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import slotfuse.patching
 from slotfuse.patching import record as recording
@@ -181,6 +184,21 @@ def test_a_model_of_transformers_is_read_and_the_library_around_it_is_not():
 
     assert "rotate_half" in fingerprint(LlamaAttention, "forward")
     assert len(fingerprint(LlamaForCausalLM, "forward")) < 5
+
+
+_LITERALS = (
+    st.none() | st.booleans() | st.integers(0, 2) | st.floats(0, 2) | st.text("1,[", max_size=2)
+)
+_CONSTANTS = st.recursive(_LITERALS, st.lists, max_leaves=4)
+
+
+@given(_CONSTANTS, _CONSTANTS)
+def test_constants_have_the_same_hash_only_if_they_are_the_same(first, second):
+    def using(constant):
+        return fingerprint(type("Sample", (), {"forward": lambda self: constant}), "forward")
+
+    assert using(first) == using(copy.deepcopy(first))
+    assert (using(first) == using(second)) == (repr(first) == repr(second))
 
 
 def test_pytorchs_decorators_are_told_apart():

@@ -179,13 +179,18 @@ def test_a_wrapper_of_forward_follows_patch_and_unpatch(model, wrap):
 
 
 @only(CDM)
-def test_a_wrapper_that_cannot_follow_is_refused_before_anything_changes(model):
-    wrapper = "lambda *args, **kwargs: forward(*args, **kwargs)"
-    model.forward = eval(wrapper, {"forward": model.forward})
+@pytest.mark.parametrize("bound", [True, False])
+def test_a_wrapper_that_cannot_follow_is_refused_before_anything_changes(model, bound):
+    def wrap_as_a_script_would():
+        forward, first = (model.forward, ()) if bound else (type(model).forward, (model,))
+        wrapper = "lambda *args, **kwargs: forward(*first, *args, **kwargs)"
+        model.forward = eval(wrapper, {"forward": forward, "first": first})
+
+    wrap_as_a_script_would()
     assert "replaced on the instance" in patch(model).left_alone[""]
     del model.forward
     patch(model)
-    model.forward = eval(wrapper, {"forward": model.forward})
+    wrap_as_a_script_would()
     with pytest.raises(ValueError, match=r"the model has a wrapper .* in a global variable"):
         unpatch(model)
     assert our_loss(model).isfinite()

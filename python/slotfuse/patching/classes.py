@@ -63,7 +63,7 @@ def swap_back(module: Any) -> None:
 
 def own_class(cls: type[nn.Module]) -> type[nn.Module]:
     """`cls` without the subclasses that `fully_shard` and parametrizations make at run time."""
-    home = sys.modules[cls.__module__] if cls.__module__.startswith("torch.") else None
+    home = sys.modules.get(cls.__module__) if cls.__module__.startswith("torch.") else None
     return cls if home is None or hasattr(home, cls.__name__) else own_class(cls.__bases__[-1])
 
 

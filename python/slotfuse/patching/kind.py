@@ -1,7 +1,7 @@
 """How one class of someone else's is described to `patch`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -36,8 +36,9 @@ class Kind:
     """
 
     ours: type[nn.Module]
-    parts: str
-    settings: str
+    _: KW_ONLY
+    parts: str = ""
+    settings: str = ""
     cost: str
     probe: Callable[[Any], Calls]
     original: str = ""

@@ -14,7 +14,7 @@ from slotfuse.patching.families import known_versions
 from slotfuse.patching.fingerprint import fingerprint
 from slotfuse.patching.probe import disagreement
 from slotfuse.patching.recognition import Verdict, candidates, judge
-from slotfuse.patching.report import PatchReport
+from slotfuse.patching.report import PatchReport, in_brief
 from slotfuse.patching.tables import hide_tables, restore_tables
 from slotfuse.patching.wrappers import OutOfReachError, held_methods, put_back
 from slotfuse.torch_internals import has_hooks
@@ -49,7 +49,7 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
         recipe = recipes(kind.ours, cls, replaced, tuple(attached))
         objections = _objections(module, verdict, recipe, force)
         if objections:
-            reasons[module] = f"{'; '.join(dict.fromkeys(objections))}, so {kind.cost}"
+            reasons[module] = f"{in_brief(objections)}, so {kind.cost}"
         else:
             _give_our_methods(module, recipe, attached)
             if on_meta:
@@ -99,9 +99,9 @@ def _check(function: str, model: object) -> None:
 def _objections(module: nn.Module, verdict: Verdict, recipe: Recipe, force: bool) -> list[str]:
     """The reasons to leave `module` alone, if there are any."""
     if verdict.obstacles or not (force and verdict.differing):
-        return [*verdict.differing.values(), *verdict.obstacles]
+        return [*verdict.obstacles, *verdict.differing.values()]
     problem = disagreement(module, verdict.kind, recipe)
-    return [] if problem is None else [*verdict.differing.values(), problem]
+    return [] if problem is None else [problem, *verdict.differing.values()]
 
 
 def _give_our_methods(module: nn.Module, recipe: Recipe, attached: Any) -> None:

@@ -1,6 +1,7 @@
 """What `patch` did."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slotfuse.patching.recognition import Verdict
@@ -20,7 +21,7 @@ class PatchReport:
     def add_changed(self, name: str, verdict: Verdict) -> None:
         self.changed[name] = verdict.kind.ours.__name__
         if verdict.differing:
-            self.forced[name] = "; ".join(dict.fromkeys(verdict.differing.values()))
+            self.forced[name] = in_brief(verdict.differing.values())
         for method, reason in verdict.kept.items():
             self.kept[f"{name}.{method}".lstrip(".")] = f"{reason}, so it runs at its own speed"
         for repair, method in verdict.kind.repairs.items():
@@ -43,6 +44,12 @@ class PatchReport:
             if rows:
                 lines += [f"{title}:", *(f"  {row}" for row in rows)]
         return "\n".join(lines)
+
+
+def in_brief(reasons: Iterable[str]) -> str:
+    """The first few different `reasons`, and how many more there are."""
+    distinct = list(dict.fromkeys(reasons))
+    return "; ".join(distinct[:3]) + (f" (and {len(distinct) - 3} more)" if distinct[3:] else "")
 
 
 def _rows(entries: dict[str, str]) -> list[str]:

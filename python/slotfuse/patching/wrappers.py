@@ -59,8 +59,9 @@ def _rebuilt_callable(value: Any, module: nn.Module, swaps: dict[int, Any]) -> A
     attributes = changes(getattr(value, "__dict__", {}))
     if isinstance(value, FunctionType):
         code, scope = value.__code__, value.__globals__
-        named = {name: scope[name] for name in code.co_names if name in scope}
-        if changes({name: item for name, item in named.items() if isinstance(item, MethodType)}):
+        named = [scope.get(name) for name in code.co_names]
+        direct = [item for item in named if isinstance(item, MethodType) or id(item) in swaps]
+        if changes(dict(enumerate(direct))):
             raise OutOfReachError
         cells, defaults = changes(closure_of(value)), dict(enumerate(value.__defaults__ or ()))
         if not (attributes or cells or changes(defaults)):

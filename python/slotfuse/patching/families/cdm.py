@@ -63,7 +63,6 @@ def _match_tables(attention: Any) -> None:
 KINDS = (
     Kind(
         cdm.RoPE,
-        parts="",
         settings="cos sin",
         cost="queries and keys are rotated in many launches, and generation runs without a cache",
         probe=_rope,
@@ -95,7 +94,6 @@ KINDS = (
     Kind(
         cdm.FFN,
         parts="gate up down dropout",
-        settings="",
         cost="its projections and its activation run one by one",
         probe=lambda ffn: {"forward": (inputs_for(ffn.gate, 2, 5),)},
         distinctive=False,
@@ -103,7 +101,6 @@ KINDS = (
     Kind(
         cdm.CDMBlockV2,
         parts="cdm self_attn slot_xattn ffn norm_sa norm_sx norm_cdm norm_ff dropout",
-        settings="",
         cost="it builds every token's slots, and generation runs without a cache",
         probe=_block,
     ),

@@ -42,7 +42,7 @@ def _model(model: Any) -> Calls:
     cache = conveyer.PrefixKVCache(layers[0], layers[1], _PREFIX)
     belt = conveyer.BeltState(activations(1, slots, width), activations(1, slots, width), _PREFIX)
     shapes = [(slots, vocab)] * 2 + [(slots, width)] * 4 + [(slots,), (width,), (vocab,)]
-    step = conveyer.BeltStepOutput(*(activations(2, *shape) for shape in shapes))
+    step = conveyer.BeltStepOutput(*(torch.rand(2, *shape, requires_grad=True) for shape in shapes))
     clamp = torch.randint(vocab, (2, slots)), torch.rand(2, slots) < 0.3
     return {
         "init_empty_belt": (2, 5, tokens.device),
@@ -66,7 +66,6 @@ KINDS = (
     ),
     Kind(
         conveyer.RotaryEmbedding,
-        parts="",
         settings="head_dim max_seq_len theta inv_freq cos_cached sin_cached",
         cost="each pass may wait for the GPU to size the tables, and cannot be captured",
         probe=lambda rope: {"get_cos_sin": (torch.arange(len(rope.cos_cached)),)},
@@ -79,7 +78,6 @@ KINDS = (
     Kind(
         conveyer.SwiGLUFFN,
         parts="w_gate w_up w_down drop",
-        settings="",
         cost=_BLOCK_IS_CALLED,
         probe=lambda ffn: {"forward": (inputs_for(ffn.w_gate, 2, _TOKENS),)},
         distinctive=False,
@@ -95,7 +93,6 @@ KINDS = (
     Kind(
         conveyer.ConveyerBlock,
         parts="norm1 attn norm2 ffn",
-        settings="",
         cost="it runs unfused at every tick",
         probe=lambda block: _attention(block.attn),
     ),

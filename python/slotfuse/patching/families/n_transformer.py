@@ -9,7 +9,7 @@ from slotfuse.models import n_transformer as nt
 from slotfuse.patching.kind import Calls, Kind, activations, inputs_for
 
 _NODES, _CHANNELS = 9, 4
-_TOKEN_BY_TOKEN = "the coupler may have to take the tokens one by one"
+_TOKEN_BY_TOKEN = "the coupler takes the tokens one by one"
 
 
 def _graph(batch: int = 2) -> Tensor:
@@ -119,7 +119,6 @@ KINDS = (
     Kind(
         nt.PFIntrospection,
         parts="aligner val_head sna_head gamma_head",
-        settings="",
         cost=_TOKEN_BY_TOKEN,
         probe=_introspection,
     ),
@@ -137,7 +136,6 @@ KINDS = (
     Kind(
         nt.LogitGate,
         parts="proj",
-        settings="",
         cost=_TOKEN_BY_TOKEN,
         probe=_gate,
         distinctive=False,
@@ -146,15 +144,14 @@ KINDS = (
         nt.NTIController,
         parts="proj",
         settings="tau offset_scale",
-        cost=_TOKEN_BY_TOKEN,
+        cost="it runs as it is written, which costs next to nothing",
         probe=_offset,
         distinctive=False,
     ),
     Kind(
         nt.LCAWrapper,
         parts="params",
-        settings="",
-        cost=_TOKEN_BY_TOKEN,
+        cost="it runs as it is written, and is not repaired",
         probe=_light_cone,
         distinctive=False,
         broken=("forward",),
@@ -162,7 +159,6 @@ KINDS = (
     ),
     Kind(
         nt.PFLosses,
-        parts="",
         settings="lambda_coh lambda_gauge lambda_val lambda_self lambda_meta",
         cost="it works on all pairs of nodes, and not on the edges alone",
         probe=_losses,
@@ -186,7 +182,6 @@ KINDS = (
     Kind(
         nt.NTransformersModel,
         parts="lm coupler losses",
-        settings="",
         cost="it hands its coupler the tokens one by one",
         probe=_model,
         stubs={"lm": _Table},
