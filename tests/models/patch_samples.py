@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import cdm_samples
 import n_transformer_plain
+import pytest
 import torch
 import torch.nn.functional as F
 from judging import assert_close
@@ -112,6 +113,30 @@ def source_of(family, which, request):
     else:
         with known(family, import_module(family.plain)) as source:
             yield source
+
+
+@pytest.fixture(params=FAMILIES.values(), ids=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=["plain", "original"])
+def source(request, family):
+    with source_of(family, request.param, request) as module:
+        yield module
+
+
+@pytest.fixture
+def model(family, source):
+    return family.build(source)
+
+
+FIXTURES = family, source, model
+"""Together they run a test on each family's plain model and on its original."""
+
+
+def only(*families):
+    return pytest.mark.parametrize("family", families, ids=[family.name for family in families])
 
 
 def imported(text, path, monkeypatch):

@@ -10,12 +10,12 @@ from parity import assert_all_close, gradients, recorded, unsettle
 from patch_samples import (
     CDM,
     CONVEYER,
-    FAMILIES,
     FIELD,
+    FIXTURES,
     TOKENS,
     doubted,
+    only,
     patched_alike,
-    source_of,
     subclassed,
 )
 from torch import nn
@@ -30,24 +30,7 @@ from slotfuse.patching.families import kinds_of, known_versions
 CDM_PARTS = ["", ".cdm", ".self_attn", ".self_attn.rope", ".slot_xattn", ".ffn"]
 
 
-@pytest.fixture(params=FAMILIES.values(), ids=FAMILIES)
-def family(request):
-    return request.param
-
-
-@pytest.fixture(params=["plain", "original"])
-def source(request, family):
-    with source_of(family, request.param, request) as module:
-        yield module
-
-
-@pytest.fixture
-def model(family, source):
-    return family.build(source)
-
-
-def only(family):
-    return pytest.mark.parametrize("family", [family], ids=[family.name])
+family, source, model = FIXTURES
 
 
 only_the_original = pytest.mark.parametrize("source", ["original"], indirect=True)
@@ -188,7 +171,7 @@ def test_adapters_before_and_after_patching(model, change):
     assert_close(CDM.loss(model), CDM.loss(unpatched))
 
 
-@pytest.mark.parametrize("family", [CDM, CONVEYER], ids=["cdm", "conveyer"])
+@only(CDM, CONVEYER)
 def test_unpatching_after_a_cast(family, model):
     expected = family.loss(copy.deepcopy(model).bfloat16())
     patch(model)

@@ -18,14 +18,14 @@ from parity import assert_all_close, gradients, unsettle
 from patch_samples import (
     CDM,
     CONVEYER,
-    FAMILIES,
     FIELD,
+    FIXTURES,
     TOKENS,
     assert_same_outcome,
     doubted,
     imported,
+    only,
     outcome,
-    source_of,
     text_of,
 )
 from torch import nn
@@ -38,25 +38,7 @@ from slotfuse import patch, unpatch
 from slotfuse.nn.fusion import can_capture
 from slotfuse.patching import classes
 
-
-@pytest.fixture(params=FAMILIES.values(), ids=FAMILIES)
-def family(request):
-    return request.param
-
-
-@pytest.fixture(params=["plain", "original"])
-def source(request, family):
-    with source_of(family, request.param, request) as module:
-        yield module
-
-
-@pytest.fixture
-def model(family, source):
-    return family.build(source)
-
-
-def only(*families):
-    return pytest.mark.parametrize("family", families, ids=[family.name for family in families])
+family, source, model = FIXTURES
 
 
 def our_loss(model, tokens=TOKENS, **options):

@@ -77,8 +77,8 @@ def _rebuilt_callable(value: Any, module: nn.Module, swaps: dict[int, Any]) -> A
         parts = dict(enumerate([value.func, *value.args]))
         if not (attributes or changes(parts)):
             return value
-        function, *args = (parts | changes(parts)).values()
-        copy = partial(function, *args, **value.keywords)
+        called, *args = (parts | changes(parts)).values()
+        copy = partial(called, *args, **value.keywords)
     elif attributes:
         copy = object.__new__(type(value))
     else:
