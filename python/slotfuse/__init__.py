@@ -15,6 +15,7 @@ from slotfuse.ops.norm import add_rms_norm, rms_norm
 from slotfuse.ops.rope import rms_norm_rope, rope
 from slotfuse.ops.scan import gated_scan
 from slotfuse.ops.slot_attention import slot_attention
+from slotfuse.ops.swiglu import packed_swiglu, swiglu
 from slotfuse.patching import patch, unpatch
 
 __version__ = "0.1.0"
@@ -34,12 +35,14 @@ __all__ = [
     "models",
     "nn",
     "normalized_laplacian",
+    "packed_swiglu",
     "patch",
     "rms_norm",
     "rms_norm_rope",
     "rope",
     "slot_attention",
     "slot_gates",
+    "swiglu",
     "synchrony",
     "total_variation",
     "unpatch",

@@ -1,4 +1,4 @@
-"""The rule that gates, states and sums are float32 or wider."""
+"""The dtypes of arithmetic. Gates, states and sums are float32 or wider."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+# cuBLAS keeps its fastest kernels for widths that are multiples of this. A CPU gains nothing.
+COLUMN_ALIGNMENT = {"cuda": 64}
 
 
 def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
@@ -24,6 +27,13 @@ def operand_dtype(activations: torch.dtype, wide: torch.dtype) -> torch.dtype:
 def log_keep_floor(dtype: torch.dtype) -> float:
     """The least `log_keep` that counts: what a slot keeps below this is lost in `dtype` anyway."""
     return (-60 if dtype == torch.float64 else -30) * math.log(2)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `x`, which autocast lowers."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x.dtype
+    return torch.get_autocast_dtype(x.device.type)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

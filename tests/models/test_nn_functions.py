@@ -91,7 +91,8 @@ def test_feed_forward_keeps_only_gate_and_up():
     layers = nn.ModuleList(nn.Linear(*sizes, bias=False) for sizes in [(5, 9), (5, 9), (9, 5)])
     (gate, up, down), x = layers, torch.randn(7, 5, requires_grad=True)
     feed_forward = GatedFeedForward(fuse(gate, up), fuse(down))
-    assert sum(saved.shape == (7, 9) for saved in saved_tensors(lambda: feed_forward(x))) == 2
+    shapes = [saved.shape for saved in saved_tensors(lambda: feed_forward(x)) if len(saved) == 7]
+    assert shapes == [(7, 5), (7, 64)]  # x, and the padded product
     assert_same_function(feed_forward(x), down(F.silu(gate(x)) * up(x)), [x, *layers.parameters()])
 
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from slotfuse.backend import takes_kernel
 from slotfuse.nn.projections import PackedLinear, Projection
+from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu
 from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
 
@@ -19,35 +21,39 @@ class GatedFeedForward:
     down: Projection
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_and_up(x)
-        down = self.down
+        packed, down = self.gate_and_up, self.down
+        if not isinstance(packed, PackedLinear):
+            return down(swiglu(*packed(x)))[0]
+        product = F.linear(x, packed.weight, packed.bias)
         # The compiler decides for itself what to keep, and torch.func refuses this Function.
         if (
             isinstance(down, PackedLinear)
             and down.bias is None
-            and gate.requires_grad
+            and product.requires_grad
             and not torch.compiler.is_compiling()
             and not (in_function_transform() or in_forward_mode())
         ):
-            return down.separate(_GatedProduct.apply(gate, up, down.weight))[0]
-        return down(F.silu(gate) * up)[0]
+            return down.separate(_GatedProduct.apply(product, down.weight))[0]
+        return down(packed_swiglu(product, packed.widths[0]))[0]
 
 
 class _GatedProduct(torch.autograd.Function):
-    """Keeps `gate` and `up` and recomputes the rest, which halves the layer's saved activations."""
+    """``F.linear(packed_swiglu(product), weight)``, which keeps no activation but `product`."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return F.linear(F.silu(gate).mul_(up), weight)
+    def forward(ctx: Any, product: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(product, weight)
+        activated = packed_swiglu(product, weight.shape[1])
+        ctx.kernel = takes_kernel("packed_swiglu", product)
+        return F.linear(activated, weight)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        gate, up, weight = ctx.saved_tensors
-        active, d_product = F.silu(gate), d_out @ weight
-        d_weight = None
-        if ctx.needs_input_grad[2]:
-            product = (active * up).to(d_out.dtype)
-            d_weight = d_out.flatten(0, -2).T @ product.flatten(0, -2)
-        d_active = (d_product * up).to(gate.dtype)
-        return torch.ops.aten.silu_backward(d_active, gate), d_product * active, d_weight
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+        product, weight = ctx.saved_tensors
+        d_product, activated = packed_swiglu_backward(
+            product, weight.shape[1], d_out @ weight, kernel=ctx.kernel
+        )
+        if not ctx.needs_input_grad[1]:
+            return d_product, None
+        d_out, activated = (x.reshape(-1, x.shape[-1]) for x in (d_out, activated))
+        return d_product, d_out.T @ activated

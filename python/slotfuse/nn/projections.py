@@ -8,19 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.nn.fusion import is_plain
+from slotfuse.precision import COLUMN_ALIGNMENT, product_dtype
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
-
-# cuBLAS keeps its fastest kernels for widths that are multiples of this. A CPU gains nothing.
-COLUMN_ALIGNMENT = {"cuda": 64}
-
-
-def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product takes `x`, which autocast lowers."""
-    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
-        return x.dtype
-    return torch.get_autocast_dtype(x.device.type)
 
 
 @dataclass  # not frozen: torch 2.11 cannot trace a call to a frozen one
