@@ -23,8 +23,8 @@ def make_block(B, T, **config):
     return block, {"x": torch.randn(B, T, cfg.d_model, requires_grad=True)}
 
 
-def make_training(B, T, **config):
-    model = CDMLanguageModelV2(CDMConfigV2(dropout=0.0, **config))
+def make_training(B, T, dropout=0.0, **config):
+    model = CDMLanguageModelV2(CDMConfigV2(dropout=dropout, **config))
     tokens, targets = torch.randint(model.cfg.vocab_size, (2, B, T))
     return model, {"tokens": tokens, "targets": targets}
 

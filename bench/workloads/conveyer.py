@@ -70,8 +70,8 @@ def original_shift():
     return Entry(function, with_tick)
 
 
-def make_model(**config):
-    return ConveyerDiffusionLM(ConveyerConfig(spawn_noise_std=0.0, **config))
+def make_model(spawn_noise_std=0.0, **config):
+    return ConveyerDiffusionLM(ConveyerConfig(spawn_noise_std=spawn_noise_std, **config))
 
 
 def make_shift(B, **config):

@@ -45,7 +45,7 @@ class Model:
             raise Missing(self.cannot_compile)
 
         model, inputs = self._make(row, device)
-        model, call = self._variant(contender, model)
+        model, call = self.variant(contender, model)
         if "compile" in contender:
             call = torch.compile(call, dynamic=False)
 
@@ -62,7 +62,7 @@ class Model:
         replayable = contender == "slotfuse" and "slotfuse captured" in self.contenders
         return Trial(run, lambda: _result(run, leaves, row, device, captured), held, replayable)
 
-    def _variant(self, contender, ours):
+    def variant(self, contender, ours):
         """A contender's module, and the function that calls it."""
         call_twin = self.call_twin or self.call
         if contender in ("plain", "torch.compile"):

@@ -11,8 +11,8 @@ from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransform
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 
 
-def make_coupler(B, T=None, **config):
-    coupler = NTransformerCoupler(NTCfg(noise_eps=0.0, **config))
+def make_coupler(B, T=None, noise_eps=0.0, **config):
+    coupler = NTransformerCoupler(NTCfg(noise_eps=noise_eps, **config))
     with torch.no_grad():
         state = coupler.initial_state(B)
     leading = (B,) if T is None else (B, T)
@@ -22,9 +22,9 @@ def make_coupler(B, T=None, **config):
     return coupler, {"state": state, "hidden": hidden, "logits": logits}
 
 
-def make_training(B, T, d=512, n_layers=4, **config):
+def make_training(B, T, d=512, n_layers=4, noise_eps=0.0, **config):
     lm = SmallTransformer(SmallTransformerConfig(d_model=d, n_layers=n_layers, d_ff=3 * d))
-    cfg = NTCfg(d=d, vocab_size=lm.cfg.vocab_size, noise_eps=0.0, **config)
+    cfg = NTCfg(d=d, vocab_size=lm.cfg.vocab_size, noise_eps=noise_eps, **config)
     tokens, targets = torch.randint(cfg.vocab_size, (2, B, T))
     model = NTransformersModel(lm, NTransformerCoupler(cfg), PFLosses())
     return model, {"tokens": tokens, "targets": targets}
