@@ -31,6 +31,16 @@ def test_in_forward_mode():
     assert not torch_internals.in_forward_mode()
 
 
+def test_backward_pass_id():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x.sin()
+    for tensor in x, y:
+        tensor.register_hook(lambda _: seen.append(torch_internals.backward_pass_id()))
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
 def test_in_dispatch_mode():
     with FlopCounterMode(display=False):
         assert torch_internals.in_dispatch_mode()

@@ -40,6 +40,11 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def backward_pass_id() -> int:
+    """A number that is the same throughout one backward pass, and differs in every other."""
+    return torch._C._current_graph_task_id()
+
+
 def float32_matmul_precision() -> str:
     """``torch.backends.cuda.matmul.fp32_precision``, in a fraction of the time."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul")

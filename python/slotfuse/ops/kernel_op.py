@@ -31,12 +31,17 @@ def holds_data(output: Tensor) -> bool:
 
 
 def kernel_op(
-    name: str, *, save: Save | None = None, backward: Backward | None = None
+    name: str,
+    *,
+    save: Save | None = None,
+    backward: Backward | None = None,
+    adds_to: tuple[str, ...] = (),
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function that allocates outputs and launches kernels into ``slotfuse::<name>``.
 
     The function takes annotated positional arguments, changes none of them, returns new tensors,
     and launches only if `holds_data` for them. So it is also its own shape rule under tracing.
+    One without a derivative may add to the arguments that `adds_to` names, in place.
 
     ``save(ctx, inputs, output)`` and ``backward(ctx, *gradients)`` are those of an autograd
     Function. The gradient of an unused output arrives as None, but never all of them at once.
@@ -49,7 +54,7 @@ def kernel_op(
     """
 
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
-        registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=())
+        registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=adds_to)
         registered.register_fake(launch)
         tracked = untracked = planned(launch)
         if save is not None and backward is not None:

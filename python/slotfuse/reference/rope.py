@@ -11,7 +11,7 @@ def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     cos, sin = (_phases(table, positions, q.shape[1], wide_dtype(q, k)) for table in (cos, sin))
-    return _rotate(q, cos, sin), _rotate(k, cos, sin)
+    return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
 def rms_norm_rope(
@@ -40,7 +40,7 @@ def _phases(table: Tensor, positions: Tensor | None, length: int, dtype: torch.d
     return rows.unsqueeze(-2).to(dtype)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.to(cos.dtype).chunk(2, -1)
     halves = torch.addcmul(first * cos, second, -sin), torch.addcmul(second * cos, first, sin)
     return torch.cat(halves, -1).to(x.dtype)

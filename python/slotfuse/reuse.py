@@ -1,0 +1,108 @@
+"""Gradients of a tensor that one forward pass uses many times, such as a weight in a recurrence.
+
+Autograd makes a new tensor for the gradient of each use, and then adds it to the others in a launch
+of its own. ``reused(x)`` is `x` with a `GradientSum`. A backward pass that looks for that sum adds
+to it in place and returns None, and autograd collects it once, after the last use. All other code
+can use the tensor as usual.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slotfuse.torch_internals import backward_pass_id, in_forward_mode, in_function_transform
+
+# Copying this much takes about as long as a launch. Smaller operands wait, and are joined for one
+# product over all uses, which also fills a GPU better than theirs would.
+_SMALL_OPERANDS_BYTES = 3.5 * 2**20
+
+
+def reused(x: Tensor, *, may_wait: bool = True) -> Tensor:
+    """`x` with a `GradientSum`, or as it is wherever a tracer decides how gradients are added.
+
+    ``may_wait=False`` saves memory: see `GradientSum.add_product`.
+    """
+    traced = torch.compiler.is_compiling() or in_function_transform() or in_forward_mode()
+    if traced or not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    return _Collect.apply(x, GradientSum(may_wait))
+
+
+@dataclass
+class _Parts:
+    total: Tensor | None = None
+    waiting: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def multiply(self) -> None:
+        """Add the products that are waiting to the total."""
+        if self.waiting:
+            sides = zip(*self.waiting, strict=True)
+            d_out, x = (torch.cat(side) if len(side) > 1 else side[0] for side in sides)
+            self.total = d_out.T @ x if self.total is None else self.total.addmm_(d_out.T, x)
+            self.waiting = []
+
+
+class GradientSum:
+    """The gradient of a `reused` tensor, as far as the running backward pass has come."""
+
+    def __init__(self, may_wait: bool) -> None:
+        self._may_wait = may_wait
+        # A backward pass that fails, or is for other tensors, leaves parts that no other may see.
+        self._passes: dict[int, _Parts] = defaultdict(_Parts)
+
+    @staticmethod
+    def of(x: Tensor) -> "GradientSum | None":
+        """The sum of `x`, if `reused` returned that very tensor. Ask in the forward pass."""
+        if torch.compiler.is_compiling():
+            return None
+        return getattr(x.grad_fn, "gradient_sum", None)
+
+    def total(self, like: Tensor) -> Tensor:
+        """The tensor to add to, which starts as zeros."""
+        parts = self._passes[backward_pass_id()]
+        if parts.total is None:
+            parts.total = like.new_zeros(like.shape)
+        return parts.total
+
+    def add_product(self, d_out: Tensor, x: Tensor) -> None:
+        """Add ``d_out.T @ x``. Small operands may be kept until the end, and must not change."""
+        parts = self._passes[backward_pass_id()]
+        parts.waiting.append((d_out, x))
+        size = (d_out.numel() + x.numel()) * x.element_size()
+        if not self._may_wait or size > _SMALL_OPERANDS_BYTES:
+            parts.multiply()
+
+    def take(self) -> Tensor | None:
+        """The finished sum, or None if nothing was added."""
+        parts = self._passes.pop(backward_pass_id(), _Parts())
+        parts.multiply()
+        return parts.total
+
+
+def weight_gradient(d_out: Tensor, x: Tensor, sum_: GradientSum | None) -> Tensor | None:
+    """What the backward pass of ``F.linear(x, weight)`` returns for a weight with this sum."""
+    d_out, x = d_out.reshape(-1, d_out.shape[-1]), x.reshape(-1, x.shape[-1]).to(d_out.dtype)
+    if sum_ is None:
+        return d_out.T @ x
+    sum_.add_product(d_out, x)
+    return None
+
+
+class _Collect(torch.autograd.Function):
+    """Autograd runs this backward pass after that of every use, even if they all return None."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gradient_sum: GradientSum) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gradient_sum = gradient_sum
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, others: Tensor | None) -> tuple[Tensor | None, None]:
+        total = ctx.gradient_sum.take()
+        if total is None or others is None:
+            return others if total is None else total, None
+        return total + others, None
