@@ -100,7 +100,7 @@ def test_strided_inputs_and_gradients(case, layout, backend, tiny):
 
 def test_expanded_inputs_and_gradients(case, backend, tiny):
     def of_a_weighted_sum(outputs):
-        return [x[:1].expand_as(x) for x in seeded_cotangents(outputs)]
+        return [x[:1].expand_as(x) if x.ndim else x for x in seeded_cotangents(outputs)]
 
     inputs = map_tensors(lambda k, x: x[:1].expand_as(x) if k in case.batched else x, tiny)
     case.check(inputs, cotangents=of_a_weighted_sum)
@@ -142,14 +142,19 @@ def test_a_sample_of_nan_leaves_the_others_alone(case, backend, tiny):
 
     clean, spoilt = case.run(tiny), case.run(map_tensors(spoil, tiny))
     for name in clean:
-        if name.startswith("output") or name.removeprefix("d_") in case.batched:
+        by_sample = name.startswith("output") and not case.is_loss
+        if by_sample or name.removeprefix("d_") in case.batched:
             assert len(clean[name]) > 1
             assert torch.equal(clean[name][1:], spoilt[name][1:]), name
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_costs_no_accuracy(case, dtype, backend, device, tiny):
-    case.check(tiny, torch.autocast(device.type, dtype)(case.op))
+    actual = case.run(tiny, torch.autocast(device.type, dtype)(case.op))
+    # A loss multiplies in autocast's dtype, as the linear layer that it stands for would.
+    case.judge(
+        case.cast(tiny, device, dtype) if case.is_loss else tiny, actual, case.expected(tiny)
+    )
 
 
 @with_gradients

@@ -40,12 +40,16 @@ def test_every_tile_setting(case, sizes, dtype):
 
 def check_last_sample_of(case, inputs, copies):
     """Repeats the batch, and holds its last copy to the result of the batch alone."""
+    if case.is_loss:  # a mean would shrink each sample's gradient
+        inputs = inputs | {"reduction": "sum"}
     alone = case.run(inputs)
 
     def repeat(tensor):
         return tensor.repeat(copies, *[1] * (tensor.ndim - 1))
 
     def cotangents(outputs):
+        if case.is_loss:
+            return seeded_cotangents(outputs)
         return list(map(repeat, seeded_cotangents([x[: len(x) // copies] for x in outputs])))
 
     many = map_tensors(
@@ -68,6 +72,8 @@ def test_more_than_two_billion_elements(case):
     if torch.cuda.mem_get_info()[0] < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
     inputs = usual_inputs(case)
+    if case.is_loss:  # with the usual vocabulary, that many tokens would take minutes
+        inputs = case.inputs("cuda", torch.bfloat16, D=512, V=64)
     tensors = [*case.run(inputs).values(), *(inputs[k] for k in case.batched if k in inputs)]
     largest = max(x.numel() for x in tensors if x is not None and x.shape[:1] == (2,))
     check_last_sample_of(case, inputs, 2**31 // largest + 2)

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import slotfuse
 from slotfuse.testing import all_cases, case_named
 
-# This one only keeps the compiler from unrolling a loop of a fallback.
-WITHOUT_A_KERNEL = {"chunk_recurrence"}
+# These only keep the compiler from unrolling a loop of a fallback.
+WITHOUT_A_KERNEL = {"chunk_recurrence", "linear_cross_entropy_fallback"}
 
 
 class CalledOps(TorchDispatchMode):

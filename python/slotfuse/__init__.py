@@ -4,6 +4,7 @@ from slotfuse import fla, models, nn
 from slotfuse.backend import use_backend
 from slotfuse.ops.belt import belt_shift
 from slotfuse.ops.connectivity import algebraic_connectivity
+from slotfuse.ops.cross_entropy import linear_cross_entropy
 from slotfuse.ops.edge_metrics import synchrony, total_variation
 from slotfuse.ops.field import evolve_field
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
@@ -32,6 +33,7 @@ __all__ = [
     "knn",
     "knn_graph",
     "laplacian_apply",
+    "linear_cross_entropy",
     "models",
     "nn",
     "normalized_laplacian",

@@ -32,6 +32,7 @@ _COMPUTATIONS = {
     *("add", "clone", "contiguous", "copy_", "fill_", "flatten", "new_zeros", "reshape", "to"),
     *("zero_", "zeros", "zeros_like"),
 }
+_COMPUTATIONS_INTO_OUT = {"addmm", "mm", "sum"}  # autocast leaves a call with out= alone
 
 RECORDING: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 """The recording that this thread is making, to which a launcher reports its launches."""
@@ -129,7 +130,7 @@ class Recording(TorchFunctionMode):
             code = self._call(func, args, kwargs)
             for index, part in enumerate(parts):
                 self._add_view(part, args[0], code if part is result else f"{code}[{index}]")
-        elif name in _COMPUTATIONS or (name == "sum" and "out" in kwargs):
+        elif name in _COMPUTATIONS or (name in _COMPUTATIONS_INTO_OUT and "out" in kwargs):
             self._assign(result, self._call(func, args, kwargs))
         elif name == "__setitem__":
             self._lines.append(self._call(func, args, kwargs))

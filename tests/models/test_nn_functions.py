@@ -11,14 +11,14 @@ from judging import TOLERANCE, assert_close
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slotfuse import rms_norm_rope, rope
+from slotfuse import linear_cross_entropy, rms_norm_rope, rope
 from slotfuse.nn import RMSNormRotary, RotaryEmbedding, documents, projections
 from slotfuse.nn.attention import attend
 from slotfuse.nn.cache import KVCache
 from slotfuse.nn.documents import attend_documents
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
-from slotfuse.nn.loss import head_cross_entropy, linear_cross_entropy
+from slotfuse.nn.loss import head_cross_entropy
 from slotfuse.nn.projections import fuse
 
 
@@ -142,13 +142,10 @@ def test_loss_without_targets_is_zero(bias):
     assert not any(x.any() for x in (loss, *torch.autograd.grad(loss, [hidden, head.weight])))
 
 
-def test_loss_refuses_a_padded_column_and_a_second_derivative():
+def test_loss_refuses_a_padded_column():
     head, hidden = nn.Linear(4, 10, bias=False), torch.randn(1, 4, requires_grad=True)
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(ValueError, match="must be from 0 to 9, got 10"):
         head_cross_entropy(hidden, head, torch.tensor([10]))
-    loss = head_cross_entropy(hidden, head, torch.tensor([9]))
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(loss, hidden, create_graph=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -49,6 +49,8 @@ class Case:
     probes: tuple[Sizes, ...] = ({},)
     # (inputs, expected results) -> the scale on which a result is judged, where not its own.
     scales: Callable[[Inputs, Results], Results] = lambda inputs, expected: {}
+    # Whether the output is instead one number for the batch, from products that follow autocast.
+    is_loss: bool = False
     toolkit: Literal["triton", "cuda"] = "triton"
 
     def inputs(

@@ -1,0 +1,267 @@
+"""Kernels for `linear_cross_entropy`. Its matrix products are in `slotfuse.logit_chunks`.
+
+For a token with logits z and the target t::
+
+    loss     = log(sum(exp(z))) - z[t]
+    d_logits = softmax(z) - onehot(t)
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from slotfuse import logit_chunks
+from slotfuse.logit_chunks import Gradients
+from slotfuse.triton_kernels.launch import ceil_div, launch, padded, row_view, triton_dtype, view
+from slotfuse.triton_kernels.rows import load_rows, store_rows
+from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
+
+_VECTOR_BYTES = 16  # what a thread loads at once
+_TOTAL_TILE = 4096
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST = tl.constexpr(-3e38)  # a maximum that starts at -inf would meet a logit of -inf in a NaN
+
+
+@triton.jit(do_not_specialize=["n_rows", "ignore_index"])
+def _prepare_kernel(
+    hidden: tl.tuple,
+    targets: tl.tuple,
+    operand_out: tl.tensor,
+    n_rows: tl.tensor,
+    ignore_index: tl.tensor,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """Cast the hidden states. An ignored token's may hold anything, and becomes 0."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    target = tl.load(targets[0] + rows * targets[1], mask=rows < n_rows, other=0)
+    scored = (rows < n_rows) & (target != ignore_index)
+    for start in range(0, D, COLS):
+        cols = start + tl.arange(0, COLS)
+        tile = load_rows(hidden[0] + rows * hidden[1], hidden[2], scored, cols, D)
+        store_rows(operand_out + rows * D, rows < n_rows, cols, D, tile)
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp`, without the instructions that it spends on results below 1e-38."""
+    return tl.exp2(x * tl.full((), _LOG2_E, x.dtype))
+
+
+@triton.jit
+def _load_logits(
+    row: tl.tensor, cols: tl.tensor, V: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tensor:
+    """A row's last tile, with -inf past the vocabulary. A mask at `V` would split the vectors."""
+    logits = tl.load(row + cols, mask=cols < COLUMNS, other=0).to(WIDE)
+    return tl.where(cols < V, logits, -float("inf"))
+
+
+@triton.jit(do_not_specialize=["first_row", "ignore_index"])
+def _score_kernel(
+    logits: tl.tensor,
+    targets: tl.tuple,
+    losses_out: tl.tensor,
+    first_row: tl.tensor,
+    ignore_index: tl.tensor,
+    V: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LIFT: tl.constexpr,
+    WITH_GRADIENT: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """One program takes a token's loss, and turns its row of logits into their gradient."""
+    TILE: tl.constexpr = LANES * VECTOR
+    LAST: tl.constexpr = (V - 1) // TILE * TILE  # tiles before this column need no mask
+    token = first_row + tl.program_id(0).to(tl.int64)
+    row = logits + tl.program_id(0).to(tl.int64) * COLUMNS
+    cols = tl.arange(0, LANES)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+    target = tl.load(targets[0] + token * targets[1])
+    if target == ignore_index:
+        tl.store(losses_out + token, 0)
+        if WITH_GRADIENT:
+            for start in range(0, COLUMNS, TILE):
+                tl.store(row + start + cols, 0, mask=start + cols < COLUMNS)
+    else:
+        known = (target >= 0) & (target < V)
+        column = tl.where(known, target, 0).to(tl.int32)
+        picked = tl.load(row + column).to(WIDE)
+
+        # Each lane keeps its own maximum and sum, so that threads meet only after the loop.
+        last = _load_logits(row, LAST + cols, V, COLUMNS, WIDE)
+        peaks = tl.maximum(tl.max(last, 1), _LOWEST)
+        sums = tl.sum(_exp(last - peaks[:, None]), 1)
+        for start in range(0, LAST, TILE):
+            tile = tl.load(row + start + cols).to(WIDE)
+            higher = tl.maximum(peaks, tl.max(tile, 1))
+            sums = sums * _exp(peaks - higher) + tl.sum(_exp(tile - higher[:, None]), 1)
+            peaks = higher
+        peak = tl.max(peaks, 0)
+        total = tl.where(known, tl.sum(sums * _exp(peaks - peak), 0), float("nan"))
+        tl.store(losses_out + token, tl.log(total) + (peak - picked))
+
+        if WITH_GRADIENT:
+            tl.debug_barrier()  # every thread has read `picked`
+            share = LIFT / total
+            # From the end, since what was read last is likeliest to be in the cache still.
+            for step in range(0, LAST, TILE):
+                at = LAST - TILE - step + cols
+                lifted = _exp(tl.load(row + at).to(WIDE) - peak) * share
+                tl.store(row + at, tl.where(at == column, lifted - LIFT, lifted))
+            at = LAST + cols
+            lifted = _exp(_load_logits(row, at, V, COLUMNS, WIDE) - peak) * share
+            tl.store(row + at, tl.where(at == column, lifted - LIFT, lifted), mask=at < COLUMNS)
+
+
+@triton.jit(do_not_specialize=["n_rows", "ignore_index"])
+def _total_kernel(
+    losses: tl.tensor,
+    targets: tl.tuple,
+    loss_out: tl.tensor,
+    factor_out: tl.tensor,
+    n_rows: tl.tensor,
+    ignore_index: tl.tensor,
+    MEAN: tl.constexpr,
+    LIFT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    sums = tl.zeros((TILE,), losses.dtype.element_ty)
+    counts = tl.zeros((TILE,), tl.int32)
+    for start in range(0, n_rows, TILE):
+        rows = start + tl.arange(0, TILE).to(tl.int64)
+        sums += tl.load(losses + rows, mask=rows < n_rows, other=0)
+        target = tl.load(targets[0] + rows * targets[1], mask=rows < n_rows, other=0)
+        counts += ((rows < n_rows) & (target != ignore_index)).to(tl.int32)
+    divisor = tl.full((), 1, sums.dtype)
+    if MEAN:
+        divisor = tl.maximum(tl.sum(counts, 0), 1).to(sums.dtype)
+    tl.store(loss_out, tl.sum(sums, 0) / divisor)
+    tl.store(factor_out, 1 / (divisor * LIFT))
+
+
+@triton.jit(do_not_specialize=["size"])
+def _scale_kernel(
+    gradient: tl.tensor,
+    factor: tl.tensor,
+    d_loss: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * TILE
+    at = start + tl.arange(0, TILE)
+    scale = tl.load(factor) * tl.load(d_loss)
+    if start + TILE <= size:  # without a mask, whole vectors move whatever the size is
+        tl.store(out + at, tl.load(gradient + at) * scale)
+    else:
+        tl.store(out + at, tl.load(gradient + at, mask=at < size) * scale, mask=at < size)
+
+
+class Chunking(NamedTuple):
+    chunks: int
+
+
+class ScoreTiles(NamedTuple):
+    vectors: int  # that each thread loads at a time
+    warps: int
+
+
+@tile_rule("linear_cross_entropy chunks", chunks=(1, 2, 3, 4, 8, 16))
+def _chunking(tokens: int, width: int, row_bytes: int) -> Chunking:
+    return Chunking(logit_chunks.count_chunks(tokens, width, row_bytes))
+
+
+@tile_rule("linear_cross_entropy", vectors=(1, 2, 4), warps=(4, 8, 16, 32))
+def _score_tiles(row_bytes: int) -> ScoreTiles:
+    """Long rows get many warps, so that few rows are in flight and each is reread from L2."""
+    return ScoreTiles(vectors=2, warps=min(max(padded(row_bytes) // 4096, 4), 32))
+
+
+@tile_rule("linear_cross_entropy copies", elements=(1024, 2048, 4096), warps=(4, 8))
+def _copy_tiles() -> RowTiles:
+    return RowTiles(elements=2048, warps=4)
+
+
+def forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    ignore_index: int,
+    mean: bool,
+    dtype: torch.dtype,
+    loss: Tensor,
+    factor: Tensor,
+    gradients: Gradients,
+) -> None:
+    """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
+    targets = targets.reshape(-1)
+    tokens, (vocabulary, width), device = targets.numel(), weight.shape, hidden.device
+    columns, lift = logit_chunks.padded_vocabulary(weight, dtype), logit_chunks.lift(dtype)
+    losses, tiles = loss.new_empty(tokens), _score_tiles(columns * dtype.itemsize)
+
+    def score(logits: Tensor, rows: slice) -> None:
+        launch(
+            _score_kernel,
+            logits.shape[0],
+            device,
+            logits,
+            view(targets),
+            losses,
+            rows.start,
+            ignore_index,
+            V=vocabulary,
+            COLUMNS=columns,
+            LANES=32 * tiles.warps * tiles.vectors,
+            VECTOR=_VECTOR_BYTES // dtype.itemsize,
+            LIFT=lift,
+            WITH_GRADIENT=any(gradient is not None for gradient in gradients),
+            WIDE=triton_dtype(loss.dtype),
+            num_warps=tiles.warps,
+        )
+
+    operand = _prepare(hidden, targets, ignore_index, dtype)
+    chunks = _chunking(tokens, width, columns * dtype.itemsize).chunks
+    logit_chunks.sweep(operand, weight, bias, gradients, chunks, score)
+    arguments = losses, view(targets), loss, factor, tokens, ignore_index
+    launch(
+        _total_kernel, 1, device, *arguments, MEAN=mean, LIFT=lift, TILE=_TOTAL_TILE, num_warps=16
+    )
+
+
+def _prepare(hidden: Tensor, targets: Tensor, ignore_index: int, dtype: torch.dtype) -> Tensor:
+    tokens, width, tiles = targets.numel(), hidden.shape[-1], _copy_tiles()
+    operand = hidden.new_empty(tokens, width, dtype=dtype)
+    cols = min(padded(width), tiles.elements)
+    rows = tiles.elements // cols
+    launch(
+        _prepare_kernel,
+        ceil_div(tokens, rows),
+        hidden.device,
+        row_view(hidden),
+        view(targets),
+        operand,
+        tokens,
+        ignore_index,
+        D=width,
+        ROWS=rows,
+        COLS=cols,
+        num_warps=tiles.warps,
+    )
+    return operand
+
+
+def scale(gradient: Tensor, factor: Tensor, d_loss: Tensor, out: Tensor) -> None:
+    """``out = gradient * factor * d_loss``, rounded once. `out` is dense."""
+    size, tiles = out.numel(), _copy_tiles()
+    arguments = gradient.contiguous(), factor, d_loss, out, size
+    programs = ceil_div(size, tiles.elements)
+    launch(
+        _scale_kernel, programs, out.device, *arguments, TILE=tiles.elements, num_warps=tiles.warps
+    )
