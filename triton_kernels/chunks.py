@@ -94,7 +94,7 @@ def _carry_tile(
     store_tile(head_matrix(leaving, sequence, 0, head), slots, M, cols, D, state)
 
 
-@triton.jit(do_not_specialize=["T", "N"])
+@triton.jit(do_not_specialize=["T", "N", "chunk"])
 def _carry_kernel(
     entering: tl.tuple | None,
     boundaries: tl.tuple,
@@ -106,7 +106,7 @@ def _carry_kernel(
     cu_seqlens: tl.tuple | None,
     T: tl.tensor,
     N: tl.tensor,
-    CHUNK: tl.constexpr,
+    chunk: tl.tensor,
     G: tl.constexpr,
     M: tl.constexpr,
     D: tl.constexpr,
@@ -121,7 +121,7 @@ def _carry_kernel(
     block, rest = tl.program_id(0) % COL_BLOCKS, tl.program_id(0) // COL_BLOCKS
     slots, rest = rest % SLOT_BLOCKS * SLOTS + tl.arange(0, SLOTS), rest // SLOT_BLOCKS
     head, sequence = rest % G, rest // G
-    boundary, count = _locate_sequence(sequence, cu_seqlens, T, CHUNK)
+    boundary, count = _locate_sequence(sequence, cu_seqlens, T, chunk)
     place = (sequence, boundary, count, head, slots)
     if block < FIRST_BLOCKS:
         cols = block * COLS + tl.arange(0, COLS)
@@ -156,7 +156,7 @@ def carry(
         *map(view, (*first, *(second or (None, None, None)))),
         decays,
         *sequence_arguments(sequences),
-        CHUNK=sequences.chunk,
+        sequences.chunk,
         G=groups,
         M=n_slots,
         D=width,

@@ -1,5 +1,6 @@
 """Tiles of rows that lie anywhere in memory, and sums over all rows in a fixed order."""
 
+import math
 from functools import cache
 
 import torch
@@ -7,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slotfuse.triton_kernels.launch import ceil_div, launch, padded, view
+from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, view
 from slotfuse.triton_kernels.tiles import load_tile
 
 PERSISTENT_REGISTERS = 128
@@ -77,3 +78,15 @@ def resident_programs(device: torch.device, num_warps: int) -> int:
     if device.type != "cuda":
         return per_multiprocessor
     return per_multiprocessor * torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def dense_view(tensor: Tensor | None) -> View | None:
+    """As `view`, but a contiguous tensor's strides after the first are compile-time constants.
+
+    That saves registers and arithmetic, and Triton vectorises over a run-time stride only if 16
+    divides it. Only the sizes of the first two dimensions may vary without a new compilation.
+    """
+    if tensor is None or not tensor.is_contiguous():
+        return view(tensor)
+    strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.ndim)]
+    return tensor, strides[0], *map(tl.constexpr, strides[1:])

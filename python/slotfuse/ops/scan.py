@@ -17,7 +17,6 @@ from slotfuse.reference.chunks import running_product
 from slotfuse.sequences import Sequences
 
 MAX_SLOTS = 512
-CHUNK = 128
 
 
 def gated_scan(
@@ -120,4 +119,4 @@ def _backward(
 
 
 def _sequences(slots: Tensor, cu_seqlens: Tensor | None) -> Sequences:
-    return Sequences(slots.shape[0], slots.shape[1], cu_seqlens, CHUNK)
+    return Sequences(slots.shape[0], slots.shape[1], cu_seqlens, chunk=1)  # the launcher sets it
