@@ -22,7 +22,7 @@ from torch import Tensor
 
 from slotfuse.precision import wide_dtype
 from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, triton_dtype, view
-from slotfuse.triton_kernels.rows import load_rows, store_rows
+from slotfuse.triton_kernels.rows import dense_view, load_rows, store_rows, vector_length
 from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 
 
@@ -30,7 +30,7 @@ from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 def _locate(n_rows: tl.tensor, S: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """This program's rows, their samples and slots, and whether they exist."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    samples = rows // S
+    samples = (rows.to(n_rows.dtype) // S).to(tl.int64)  # dividing is much faster in 32 bits
     return rows, samples, rows - samples * S, rows < n_rows
 
 
@@ -118,6 +118,7 @@ def _forward_kernel(
     D: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    VECTOR: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     rows, samples, slots, real = _locate(n_rows, S, ROWS)
@@ -126,7 +127,7 @@ def _forward_kernel(
     m_moves = _moves(shift_prob, samples, tl.maximum(slots, F), planning | expanding, WIDE)
     free = _free(clamp_mask, samples, slots, real)
     for start in range(0, D, COLS):
-        cols = start + tl.arange(0, COLS)
+        cols = tl.max_contiguous(start + tl.arange(0, COLS), VECTOR)
         e_next = _load_next(e, e_spawn, samples, slots, S, real, cols, D, WIDE)  # [R, C]
         m_next = _load_next(m, m_spawn, samples, slots, S, real, cols, D, WIDE)
         if expand is not None:
@@ -166,6 +167,7 @@ def _backward_kernel(
     D: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    VECTOR: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     rows, samples, slots, real = _locate(n_rows, S, ROWS)
@@ -178,7 +180,7 @@ def _backward_kernel(
     ahead_free = _free(clamp_mask, samples, ahead, follows)
     d_prob = tl.zeros((ROWS, COLS), WIDE)
     for start in range(0, D, COLS):
-        cols = start + tl.arange(0, COLS)
+        cols = tl.max_contiguous(start + tl.arange(0, COLS), VECTOR)
         d_e_here = _load(d_e_next, samples, slots, real, cols, D, WIDE)  # [R, C]
         d_m_here = _load(d_m_next, samples, slots, real, cols, D, WIDE)
         d_e_ahead = _load(d_e_next, samples, ahead, follows, cols, D, WIDE)
@@ -239,9 +241,10 @@ def _run(
         kernel,
         ceil_div(batch * n_slots, rows),
         e.device,
-        *map(view, ingredients[:3]),
+        *map(dense_view, ingredients[:2]),
+        view(ingredients[2]),
         *map(_same_for_all_slots, ingredients[3:]),
-        *map(view, inputs),
+        *map(dense_view, inputs),
         *outputs,
         batch * n_slots,
         n_slots,
@@ -249,6 +252,7 @@ def _run(
         D=width,
         ROWS=rows,
         COLS=cols,
+        VECTOR=min(vector_length(*outputs[:2]), cols),
         WIDE=triton_dtype(wide_dtype(*ingredients, *inputs)),
         num_warps=tiles.warps,
     )

@@ -10,26 +10,58 @@ A tile holds whole rows, so each element is read once. The backward pass recompu
 is persistent: a program walks many tiles and leaves one partial `d_weight`. Rows too wide for a
 tile have their sums taken by a launch of their own, and are then cut into blocks of columns.
 
+A tile is a tuple of pieces that lie side by side. Three pieces cover a width of 384 without
+padding, and a row then spreads over few threads, which makes its sums cheap.
+
 The squares of a finite row can overflow or vanish. Such a row is first multiplied by a power of
 two, its `factor`, which is exact and cancels in `y`. For every other row the factor is 1.
 """
 
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype
-from slotfuse.triton_kernels.launch import ceil_div, launch, padded, row_view, triton_dtype, view
-from slotfuse.triton_kernels.rows import PERSISTENT_REGISTERS, resident_programs, sum_partials
+from slotfuse.triton_kernels.launch import (
+    Constants,
+    ceil_div,
+    launch,
+    padded,
+    row_view,
+    triton_dtype,
+    view,
+)
+from slotfuse.triton_kernels.rows import (
+    PERSISTENT_REGISTERS,
+    resident_programs,
+    sum_partials,
+    sum_rows,
+    vector_length,
+)
 from slotfuse.triton_kernels.tiles import load_tile, store_tile
+from slotfuse.triton_kernels.tuning import tile_rule
 
 # The widest rows that stay in registers, and the block of columns for wider ones.
 _WIDEST_FORWARD, _WIDEST_BACKWARD, _BLOCK = 16384, 8192, 4096
-_TILE_ELEMENTS = 2048
-# 16 elements a thread: two 16-byte loads of each half-precision input.
-_WARP_ELEMENTS = 512
 # Shared memory that each warp may fill with tiles on their way: 64 KB a multiprocessor.
 _PREFETCH_BYTES_PER_WARP = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class NormSettings(Constants):
+    """The width D, and in lower case the sizes of a tile: `pieces` of [rows, cols] side by side."""
+
+    D: int
+    rows: int
+    cols: int
+    pieces: int
+    vector: int
+    wide: tl.dtype
 
 
 @triton.jit
@@ -39,19 +71,8 @@ def two_sums(first: tl.tensor, second: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def largest(squares: tl.tensor) -> tl.tensor:
-    """[R, 1]: each row's largest. A warp finds that of 32-bit integers in one instruction."""
-    BITS: tl.constexpr = tl.int64 if squares.dtype == tl.float64 else tl.int32
-    ordered = squares.to(BITS, bitcast=True)
-    return tl.max(ordered, 1, keep_dims=True).to(squares.dtype, bitcast=True)
-
-
-@triton.jit
 def range_factor(squares: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tensor:
-    """What to multiply a row by so that its squares fit the dtype.
-
-    `squares` is their sum, or the largest of them.
-    """
+    """What to multiply a row by so that its squares fit the dtype, given their sum."""
     LARGE: tl.constexpr = 2.0**640 if squares.dtype == tl.float64 else 2.0**80
     STEP: tl.constexpr = 2.0**704 if squares.dtype == tl.float64 else 2.0**88
     total = squares + D * tl.full((), eps, squares.dtype)
@@ -86,14 +107,16 @@ def input_gradient(
 
 @triton.jit
 def load_weight(
-    weight: tl.tuple | None, cols: tl.tensor, end: tl.tensor, WIDE: tl.constexpr
+    weight: tl.tuple | None, cols: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
-    """`weight[None, cols]` up to column `end`, or ones if there is no weight."""
+    """[R, C]: `weight[cols]` up to column `end`, or ones if there is no weight.
+
+    Loaded as one row, it would reach the threads of the other rows through shared memory.
+    """
     if weight is None:
         return tl.full((1, 1), 1, WIDE)
     else:
-        offsets = cols.to(tl.int64)[None, :] * weight[1]
-        return tl.load(weight[0] + offsets, mask=(cols < end)[None, :], other=0).to(WIDE)
+        return load_tile((weight[0], 0, weight[1]), tl.arange(0, ROWS), ROWS, cols, end).to(WIDE)
 
 
 @triton.jit
@@ -130,7 +153,7 @@ def _sum_blocks(
         squares += tile * tile
         if d_y is not None:
             upstream = load_tile(d_y, rows, row + 1, cols, D).to(WIDE)
-            overlap += tile * upstream * load_weight(weight, cols, D, WIDE)
+            overlap += tile * upstream * load_weight(weight, cols, D, 1, WIDE)
     return tl.sum(squares), tl.sum(overlap)
 
 
@@ -161,35 +184,59 @@ def _stored(sums: tl.tensor, which: tl.constexpr, rows: tl.tensor, n_rows: tl.te
 
 
 @triton.jit
+def _sum_pieces(x: tl.tuple, pull: tl.tuple | None) -> tl.tuple:
+    """[R, 1] each: the row sums of `x^2` and, given `pull`, of `x pull`."""
+    squares = x[0] * x[0]
+    for i in tl.static_range(1, len(x)):
+        squares += x[i] * x[i]
+    if pull is None:
+        squares = tl.sum(squares, 1, keep_dims=True)
+        return squares, tl.zeros_like(squares)
+    else:
+        overlap = x[0] * pull[0]
+        for i in tl.static_range(1, len(x)):
+            overlap += x[i] * pull[i]
+        return two_sums(squares, overlap)
+
+
+@triton.jit
+def sums_in_range(x: tl.tuple, pull: tl.tuple | None, D: tl.constexpr, eps: tl.float64) -> tl.tuple:
+    """The pieces `x` times their rows' factors, those factors, and `_sum_pieces` of the product."""
+    squares, overlap = _sum_pieces(x, pull)
+    factor = range_factor(squares, D, eps)
+    if tl.max((factor != 1).to(tl.int32)) > 0:  # rare, so that most tiles are summed only once
+        x = [piece * factor for piece in x]
+        squares, overlap = _sum_pieces(x, pull)
+    return x, factor, squares, overlap
+
+
+@triton.jit
 def _row_sums(
-    tile: tl.tensor,
-    pull: tl.tensor | None,
+    x: tl.tuple,
+    pull: tl.tuple | None,
     sums: tl.tensor | None,
     rows: tl.tensor,
     n_rows: tl.tensor,
     D: tl.constexpr,
     eps: tl.float64,
 ) -> tl.tuple:
-    """[R, 1] each: the factor, and with it applied the sums of `x^2` and, given, of `x pull`."""
-    if sums is not None:
+    """As `sums_in_range`, but a wide row has its `sums` already."""
+    if sums is None:
+        return sums_in_range(x, pull, D, eps)
+    else:
         factor = _stored(sums, 0, rows, n_rows)
         squares, overlap = _stored(sums, 1, rows, n_rows), _stored(sums, 2, rows, n_rows)
-    else:
-        factor = range_factor(largest(tile * tile), D, eps)
-        tile *= factor
-        if pull is None:
-            squares, overlap = tl.sum(tile * tile, 1, keep_dims=True), tl.zeros_like(factor)
-        else:
-            squares, overlap = two_sums(tile * tile, tile * pull)
-    return factor, squares, overlap
+        return [piece * factor for piece in x], factor, squares, overlap
 
 
 @triton.jit
-def _place(D: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    """This program's index among those with the same columns, and the columns."""
-    BLOCKS: tl.constexpr = (D + COLS - 1) // COLS
-    program = tl.program_id(0)
-    return (program // BLOCKS).to(tl.int64), program % BLOCKS * COLS + tl.arange(0, COLS)
+def _place(S: tl.constexpr) -> tl.tuple:
+    """This program's index among those with the same columns, and the columns of each piece."""
+    BLOCKS: tl.constexpr = (S.D + S.pieces * S.cols - 1) // (S.pieces * S.cols)
+    first, pieces = tl.program_id(0) % BLOCKS * S.pieces, ()
+    for i in tl.static_range(S.pieces):
+        pieces += (tl.max_contiguous((first + i) * S.cols + tl.arange(0, S.cols), S.vector),)
+    return (tl.program_id(0) // BLOCKS).to(tl.int64), pieces
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -202,20 +249,19 @@ def _forward_kernel(
     total_out: tl.tuple | None,
     n_rows: tl.tensor,
     eps: tl.float64,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    WIDE: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    index, cols = _place(D, COLS)
-    rows = index * ROWS + tl.arange(0, ROWS)
-    tile = _load_input(x, residual, rows, n_rows, cols, D, WIDE)  # [R, C]
-    gain = load_weight(weight, cols, D, WIDE)  # [1, C]
+    index, pieces = _place(S)
+    rows = index * S.rows + tl.arange(0, S.rows)
+    tile = [_load_input(x, residual, rows, n_rows, cols, S.D, S.wide) for cols in pieces]  # [R, C]
+    gain = [load_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]
     if total_out is not None:
-        store_tile(total_out, rows, n_rows, cols, D, tile)
-    factor, squares, _ = _row_sums(tile, None, sums, rows, n_rows, D, eps)
-    scale = inverse_rms(squares, factor, D, eps)  # [R, 1]
-    store_tile(y_out, rows, n_rows, cols, D, tile * factor * scale * gain)
+        for i in tl.static_range(S.pieces):
+            store_tile(total_out, rows, n_rows, pieces[i], S.D, tile[i])
+    tile, factor, squares, _ = _row_sums(tile, None, sums, rows, n_rows, S.D, eps)
+    scale = inverse_rms(squares, factor, S.D, eps)  # [R, 1]
+    for i in tl.static_range(S.pieces):
+        store_tile(y_out, rows, n_rows, pieces[i], S.D, tile[i] * scale * gain[i])
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_walkers"])
@@ -231,40 +277,85 @@ def _backward_kernel(
     n_rows: tl.tensor,
     n_walkers: tl.tensor,
     eps: tl.float64,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
     STAGES: tl.constexpr,
-    WIDE: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    walker, cols = _place(D, COLS)
-    gain = load_weight(weight, cols, D, WIDE)  # [1, C]
-    d_weight = tl.zeros((ROWS, COLS), WIDE)
-    for index in tl.range(walker, tl.cdiv(n_rows.to(tl.int64), ROWS), n_walkers, num_stages=STAGES):
-        rows = index * ROWS + tl.arange(0, ROWS).to(tl.int64)
-        tile = load_tile(x, rows, n_rows, cols, D).to(WIDE)  # [R, C]
-        upstream = load_tile(d_y, rows, n_rows, cols, D).to(WIDE)
-        pull = upstream * gain
-        factor, squares, overlap = _row_sums(tile, pull, sums, rows, n_rows, D, eps)
-        tile *= factor
-        scale = inverse_rms(squares, factor, D, eps)  # [R, 1]
+    walker, pieces = _place(S)
+    gain = [load_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]  # [R, C] each
+    d_weight = [tl.zeros((S.rows, S.cols), S.wide) for cols in pieces]
+    n_tiles = tl.cdiv(n_rows.to(tl.int64), S.rows)
+    for index in tl.range(walker, n_tiles, n_walkers, num_stages=STAGES):
+        rows = index * S.rows + tl.arange(0, S.rows).to(tl.int64)
+        tile = [load_tile(x, rows, n_rows, cols, S.D).to(S.wide) for cols in pieces]
+        upstream = [load_tile(d_y, rows, n_rows, cols, S.D).to(S.wide) for cols in pieces]
+        pull, passed = (), ()
+        for i in tl.static_range(S.pieces):
+            pull += (upstream[i] * gain[i],)
+            if d_stream is not None:
+                passed += (load_tile(d_stream, rows, n_rows, pieces[i], S.D),)
+        tile, factor, squares, overlap = _row_sums(tile, pull, sums, rows, n_rows, S.D, eps)
+        scale = inverse_rms(squares, factor, S.D, eps)  # [R, 1]
         scale = tl.where(rows[:, None] < n_rows, scale, 0)  # padding is 1 / 0 at eps = 0
-        d_x = input_gradient(tile, pull, scale, overlap, factor, D)
-        if d_stream is not None:
-            d_x += load_tile(d_stream, rows, n_rows, cols, D).to(WIDE)
-        store_tile(d_x_out, rows, n_rows, cols, D, d_x)
-        if d_x_copy_out is not None:
-            store_tile(d_x_copy_out, rows, n_rows, cols, D, d_x)
-        d_weight += upstream * (tile * scale)
+        summed = ()
+        for i in tl.static_range(S.pieces):
+            d_x = input_gradient(tile[i], pull[i], scale, overlap, factor, S.D)
+            if d_stream is not None:
+                d_x += passed[i].to(S.wide)
+            store_tile(d_x_out, rows, n_rows, pieces[i], S.D, d_x)
+            if d_x_copy_out is not None:
+                store_tile(d_x_copy_out, rows, n_rows, pieces[i], S.D, d_x)
+            summed += (d_weight[i] + upstream[i] * (tile[i] * scale),)
+        d_weight = summed
     if partials_out is not None:
-        tl.store(partials_out + walker * D + cols, tl.sum(d_weight, 0), mask=cols < D)
+        for i in tl.static_range(S.pieces):
+            partial = sum_rows(d_weight[i])
+            tl.store(partials_out + walker * S.D + pieces[i], partial, mask=pieces[i] < S.D)
 
 
-def _tiling(width: int, widest: int) -> tuple[int, int, int]:
-    """The rows and columns of a tile, and the warps that share it."""
-    cols = padded(width) if width <= widest else _BLOCK
-    rows = max(_TILE_ELEMENTS // cols, 1)
-    return rows, cols, min(rows * cols // _WARP_ELEMENTS, 16)
+class NormTiles(NamedTuple):
+    parts: int  # that the padded width is cut into. A tile has those that hold any column.
+    share: int  # the elements that a thread takes of each piece
+    warps: int
+    stages: int = 1
+
+
+_CANDIDATES = {"parts": (1, 2, 4, 8), "share": (4, 8, 16), "warps": (1, 2, 4, 8, 16)}
+
+
+def _warps(width: int, parts: int, share: int, fewest: int) -> int:
+    return min(max(padded(width) // (parts * share * 32), fewest), 16)
+
+
+@tile_rule("rms_norm forward", **_CANDIDATES)
+def _forward_tiles(width: int) -> NormTiles:
+    """A piece is at least 64 columns wide, so that its rows are whole cache lines."""
+    parts = min(max(padded(width) // 64, 1), 4)
+    share = 16 if parts == 1 else 8
+    return NormTiles(parts, share, _warps(width, parts, share, fewest=2))
+
+
+@tile_rule("rms_norm backward", stages=(1, 2, 3), **_CANDIDATES)
+def _backward_tiles(width: int, bytes_read: int) -> NormTiles:
+    """The registers hold up to 16 elements a thread. Large programs leave few partial sums."""
+    parts = 1 if width <= 64 else 4 if 4 * width <= 3 * padded(width) else 2
+    pieces = ceil_div(width * parts, padded(width))
+    share = 4 if pieces == 3 else 8
+    # Warps with rows of their own hide each other's loads. Those that share a row wait together.
+    ahead = _PREFETCH_BYTES_PER_WARP // (pieces * share * 32 * bytes_read) if width > 1024 else 0
+    return NormTiles(parts, share, _warps(width, parts, share, fewest=8), 1 + min(ahead, 2))
+
+
+@cache
+def _settings(
+    width: int, block: int, tiles: NormTiles, vector: int, wide: torch.dtype
+) -> tuple[int, int, NormSettings]:
+    """The rows of a tile of `block` columns, how many such tiles cover the width, and the rest."""
+    cols = max(padded(block) // tiles.parts, 1)
+    rows, pieces = max(tiles.warps * 32 * tiles.share // cols, 1), ceil_div(block, cols)
+    settings = NormSettings(
+        width, rows, cols, pieces, min(vector, tiles.share, cols), triton_dtype(wide)
+    )
+    return rows, ceil_div(width, pieces * cols), settings
 
 
 def _sums_of_wide_rows(
@@ -282,7 +373,7 @@ def _sums_of_wide_rows(
         D=width,
         COLS=_BLOCK,
         WIDE=triton_dtype(wide),
-        num_warps=_BLOCK // _WARP_ELEMENTS,
+        num_warps=8,
     )
     return sums
 
@@ -297,24 +388,23 @@ def forward(
 ) -> None:
     width = x.shape[-1]
     n_rows = x.numel() // width
-    rows, cols, warps = _tiling(width, _WIDEST_FORWARD)
+    block = width if width <= _WIDEST_FORWARD else _BLOCK
+    tiles, wide = _forward_tiles(block), wide_dtype(x, residual, weight)
+    rows, blocks, settings = _settings(width, block, tiles, vector_length(y, total), wide)
     launch(
         _forward_kernel,
-        ceil_div(n_rows, rows) * ceil_div(width, cols),
+        ceil_div(n_rows, rows) * blocks,
         x.device,
         row_view(x),
         row_view(residual),
         view(weight),
-        _sums_of_wide_rows(x, residual, weight, None, eps) if cols < width else None,
+        _sums_of_wide_rows(x, residual, weight, None, eps) if blocks > 1 else None,
         (y, width, 1),
         None if total is None else (total, width, 1),
         n_rows,
         eps,
-        D=width,
-        ROWS=rows,
-        COLS=cols,
-        WIDE=triton_dtype(wide_dtype(x, residual, weight)),
-        num_warps=warps,
+        S=settings,
+        num_warps=tiles.warps,
     )
 
 
@@ -330,14 +420,14 @@ def backward(
 ) -> None:
     width, wide = x.shape[-1], wide_dtype(x, weight)
     n_rows = x.numel() // width
-    rows, cols, warps = _tiling(width, _WIDEST_BACKWARD)
-    blocks, walkers = ceil_div(width, cols), ceil_div(n_rows, rows)
-    partials, stages = None, 1
+    block = width if width <= _WIDEST_BACKWARD else _BLOCK
+    read = sum(tensor.element_size() for tensor in (x, d_y, d_stream) if tensor is not None)
+    tiles = _backward_tiles(block, read)
+    rows, blocks, settings = _settings(width, block, tiles, vector_length(d_x, d_x_copy), wide)
+    walkers, partials = ceil_div(n_rows, rows), None
     if d_weight is not None:
-        walkers = min(walkers, max(resident_programs(x.device, warps) // blocks, 1))
+        walkers = min(walkers, max(resident_programs(x.device, tiles.warps) // blocks, 1))
         partials = x.new_empty((walkers, width), dtype=wide)
-        read = sum(tensor.element_size() for tensor in (x, d_y, d_stream) if tensor is not None)
-        stages += min(_PREFETCH_BYTES_PER_WARP // (_WARP_ELEMENTS * read), 2)
     launch(
         _backward_kernel,
         walkers * blocks,
@@ -353,12 +443,9 @@ def backward(
         n_rows,
         walkers,
         eps,
-        D=width,
-        ROWS=rows,
-        COLS=cols,
-        STAGES=stages,
-        WIDE=triton_dtype(wide),
-        num_warps=warps,
+        STAGES=1 if partials is None else tiles.stages,
+        S=settings,
+        num_warps=tiles.warps,
         maxnreg=PERSISTENT_REGISTERS,
     )
     if partials is not None and d_weight is not None:

@@ -8,6 +8,7 @@ The gradient is the same rotation with ``-sin``, so `rope` runs the forward kern
 launch covers the rows of q and those of k.
 """
 
+import math
 from typing import Any
 
 import triton
@@ -19,17 +20,17 @@ from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, trito
 from slotfuse.triton_kernels.norm import (
     input_gradient,
     inverse_rms,
-    largest,
     load_weight,
-    range_factor,
-    two_sums,
+    sums_in_range,
 )
 from slotfuse.triton_kernels.rows import (
     PERSISTENT_REGISTERS,
+    dense_view,
     load_rows,
     resident_programs,
     store_rows,
     sum_partials,
+    sum_rows,
 )
 from slotfuse.triton_kernels.tuning import RowTiles, TileRule, tile_rule
 
@@ -41,8 +42,9 @@ _MOST_ROWS = 128
 def _locate(rows: tl.tensor, n_tokens: tl.tensor, T: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
     """The sample, time step and head of each row, and whether it exists."""
     tokens = rows // HEADS
-    samples = tokens // T
-    return samples, tokens - samples * T, rows - tokens * HEADS, tokens < n_tokens
+    narrow = tokens.to(n_tokens.dtype)  # dividing is much faster in 32 bits
+    samples, steps = (narrow // T).to(tl.int64), (narrow % T).to(tl.int64)
+    return samples, steps, rows - tokens * HEADS, tokens < n_tokens
 
 
 @triton.jit
@@ -101,13 +103,6 @@ def _rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor)
 
 
 @triton.jit
-def _in_range(a: tl.tensor, b: tl.tensor, D: tl.constexpr, eps: tl.float64) -> tl.tuple:
-    """The halves times their head's factor, as norm.py defines it, and the [R, 1] factors."""
-    factor = range_factor(largest(a * a + b * b), D, eps)
-    return a * factor, b * factor, factor
-
-
-@triton.jit
 def _forward_tile(
     x: tl.tuple,
     weight: tl.tuple | None,
@@ -119,6 +114,7 @@ def _forward_tile(
     sizes: tl.tuple,
     eps: tl.float64,
     HEADS: tl.constexpr,
+    SHARED: tl.constexpr,
     NORM: tl.constexpr,
     INVERSE: tl.constexpr,
     HALF: tl.constexpr,
@@ -126,18 +122,27 @@ def _forward_tile(
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    """A row of the tile stands for SHARED heads of a token, which share its phases and place."""
     n_tokens, T, P = sizes
+    SPACING: tl.constexpr = HEADS // SHARED
     rows, cols = index * ROWS + tl.arange(0, ROWS), tl.arange(0, COLS)
-    place = _locate(rows, n_tokens, T, HEADS)
-    a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
-    cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
-    if NORM:
-        a, b, factor = _in_range(a, b, 2 * HALF, eps)
-        scale = inverse_rms(tl.sum(a * a + b * b, 1, keep_dims=True), factor, 2 * HALF, eps)
-        a *= scale * load_weight(weight, cols, HALF, WIDE)
-        b *= scale * load_weight(weight, HALF + cols, 2 * HALF, WIDE)
-    a, b = _rotate(a, b, cosines, -sines if INVERSE else sines)
-    _store_halves(out, rows, place[3], cols, a, b, HALF)
+    place = _locate(rows, n_tokens, T, SPACING)
+    samples, steps, heads, real = place
+    inputs = ()
+    for i in tl.static_range(SHARED):
+        inputs += (_load_halves(x, (samples, steps, heads + i * SPACING, real), cols, HALF, WIDE),)
+    cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)  # [R, C]
+    gain_a = load_weight(weight, cols, HALF, ROWS, WIDE)
+    gain_b = load_weight(weight, HALF + cols, 2 * HALF, ROWS, WIDE)
+    first_rows = (rows - heads) * SHARED + heads
+    for i in tl.static_range(SHARED):
+        a, b = inputs[i]
+        if NORM:
+            halves, factor, squares, _ = sums_in_range((a, b), None, 2 * HALF, eps)
+            scale = inverse_rms(squares, factor, 2 * HALF, eps)
+            a, b = halves[0] * scale * gain_a, halves[1] * scale * gain_b
+        a, b = _rotate(a, b, cosines, -sines if INVERSE else sines)
+        _store_halves(out, first_rows + i * SPACING, real, cols, a, b, HALF)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "T", "P"])
@@ -157,6 +162,7 @@ def _forward_kernel(
     eps: tl.float64,
     H: tl.constexpr,
     G: tl.constexpr,
+    SHARED: tl.constexpr,
     NORM: tl.constexpr,
     INVERSE: tl.constexpr,
     HALF: tl.constexpr,
@@ -165,17 +171,17 @@ def _forward_kernel(
     WIDE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    q_tiles = tl.cdiv(n_tokens.to(tl.int64) * H, ROWS)
+    q_tiles = tl.cdiv(n_tokens.to(tl.int64) * (H // SHARED), ROWS)
     sizes = (n_tokens, T, P)
     # fmt: off
     if H > 0:
         if index < q_tiles:
             _forward_tile(q, q_weight, q_out, index, cos, sin, positions, sizes, eps,
-                          H, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+                          H, SHARED, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
     if G > 0:
         if index >= q_tiles:
             _forward_tile(k, k_weight, k_out, index - q_tiles, cos, sin, positions, sizes, eps,
-                          G, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+                          G, SHARED, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
     # fmt: on
 
 
@@ -200,21 +206,23 @@ def _backward_walk(
     """This program's share of the tiles of q, or of k, and their part of the weight's gradient."""
     n_tokens, T, P = sizes
     cols = tl.arange(0, COLS)
-    gain_a = load_weight(weight, cols, HALF, WIDE)  # [1, C]
-    gain_b = load_weight(weight, HALF + cols, 2 * HALF, WIDE)
+    gain_a = load_weight(weight, cols, HALF, ROWS, WIDE)  # [R, C]
+    gain_b = load_weight(weight, HALF + cols, 2 * HALF, ROWS, WIDE)
     d_gain_a, d_gain_b = tl.zeros((ROWS, COLS), WIDE), tl.zeros((ROWS, COLS), WIDE)
     if HEADS > 0:
         n_tiles = tl.cdiv(n_tokens.to(tl.int64) * HEADS, ROWS)
-        for index in range(tl.program_id(0), n_tiles, tl.num_programs(0)):
+        for index in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0)):
             rows = index * ROWS + tl.arange(0, ROWS).to(tl.int64)
             place = _locate(rows, n_tokens, T, HEADS)
             a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
             d_a, d_b = _load_halves(d_out, place, cols, HALF, WIDE)
             cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
             d_a, d_b = _rotate(d_a, d_b, cosines, -sines)
-            a, b, factor = _in_range(a, b, 2 * HALF, eps)
             pull_a, pull_b = d_a * gain_a, d_b * gain_b
-            squares, overlap = two_sums(a * a + b * b, a * pull_a + b * pull_b)
+            halves, factor, squares, overlap = sums_in_range(
+                (a, b), (pull_a, pull_b), 2 * HALF, eps
+            )
+            a, b = halves
             scale = inverse_rms(squares, factor, 2 * HALF, eps)  # [R, 1]
             scale = tl.where(place[3][:, None], scale, 0)  # padding is 1 / 0 at eps = 0
             d_gain_a += d_a * (a * scale)
@@ -222,8 +230,8 @@ def _backward_walk(
             d_a = input_gradient(a, pull_a, scale, overlap, factor, 2 * HALF)
             d_b = input_gradient(b, pull_b, scale, overlap, factor, 2 * HALF)
             _store_halves(d_x_out, rows, place[3], cols, d_a, d_b, HALF)
-    tl.store(partial_out + cols, tl.sum(d_gain_a, 0), mask=cols < HALF)
-    tl.store(partial_out + HALF + cols, tl.sum(d_gain_b, 0), mask=cols < HALF)
+    tl.store(partial_out + cols, sum_rows(d_gain_a), mask=cols < HALF)
+    tl.store(partial_out + HALF + cols, sum_rows(d_gain_b), mask=cols < HALF)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "T", "P"])
@@ -266,13 +274,13 @@ def _usual_tiles(cols: int) -> RowTiles:
     return RowTiles(elements=1024, warps=max(cols // 256, 4))
 
 
-_CANDIDATES = {"elements": (512, 1024, 2048, 4096), "warps": (2, 4, 8)}
+_CANDIDATES = {"elements": (512, 1024, 2048, 4096), "warps": (1, 2, 4, 8)}
 _forward_tiles = tile_rule("rope forward", **_CANDIDATES)(_usual_tiles)
 _backward_tiles = tile_rule("rms_norm_rope backward", **_CANDIDATES)(_usual_tiles)
 
 
 def _tiling(
-    rule: TileRule[[int], RowTiles], q_out: Tensor, k_out: Tensor
+    rule: TileRule[[int], RowTiles], q_out: Tensor, k_out: Tensor, shared: int = 1
 ) -> tuple[int, int, dict[str, Any]]:
     """The number of tiles of q and of k, and the settings that both kernels take."""
     batch, length, heads, width = q_out.shape
@@ -281,7 +289,8 @@ def _tiling(
     rows = max(min(tiles.elements // cols, _MOST_ROWS), 1)
     settings = {"H": heads, "G": groups, "HALF": width // 2, "ROWS": rows, "COLS": cols}
     settings["num_warps"] = tiles.warps
-    return ceil_div(batch * length * heads, rows), ceil_div(batch * length * groups, rows), settings
+    q_tiles, k_tiles = (ceil_div(batch * length * n // shared, rows) for n in (heads, groups))
+    return q_tiles, k_tiles, settings
 
 
 def _lookup(
@@ -309,16 +318,18 @@ def forward(
     k_out: Tensor,
 ) -> None:
     """Rotate, forwards or back. Each head is normalised first unless `eps` is None."""
-    q_tiles, k_tiles, settings = _tiling(_forward_tiles, q_out, k_out)
+    shared = math.gcd(q.shape[2], k.shape[2], 2)
+    q_tiles, k_tiles, settings = _tiling(_forward_tiles, q_out, k_out, shared)
     launch(
         _forward_kernel,
         q_tiles + k_tiles,
         q.device,
-        *map(view, (q, k, q_weight, k_weight)),
+        *map(dense_view, (q, k, q_weight, k_weight)),
         q_out,
         k_out,
         *_lookup(q, cos, sin, positions),
         eps or 0.0,
+        SHARED=shared,
         NORM=eps is not None,
         INVERSE=inverse,
         WIDE=triton_dtype(wide_dtype(q, k, q_weight, k_weight)),
@@ -345,7 +356,7 @@ def backward(
         _backward_kernel,
         programs,
         d_q.device,
-        *map(view, inputs),
+        *map(dense_view, inputs),
         d_q,
         d_k,
         partials,

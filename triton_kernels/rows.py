@@ -36,6 +36,19 @@ def store_rows(
     tl.store(starts[:, None] + cols[None, :], tile.to(starts.dtype.element_ty), mask=inside)
 
 
+@triton.jit
+def sum_rows(tile: tl.tensor) -> tl.tensor:
+    """`tl.sum(tile, 0)` for rows that lie in different warps, by adding them in pairs.
+
+    That moves the tile through shared memory once. `tl.sum` meets many bank conflicts there.
+    """
+    if tile.shape[0] == 1:
+        return tile.reshape(tile.shape[1])
+    else:
+        upper, lower = tile.reshape(2, tile.shape[0] // 2, tile.shape[1]).permute(1, 2, 0).split()
+        return sum_rows(upper + lower)
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def _sum_kernel(
     partials: tl.tuple,
@@ -61,13 +74,13 @@ def sum_partials(partials: Tensor, total: Tensor) -> None:
         _sum_kernel,
         ceil_div(width, cols),
         total.device,
-        view(partials),
+        (partials, tl.constexpr(width), 1),
         total,
         n_rows,
         D=width,
         ROWS=_SUM_TILE_ELEMENTS // cols,
         COLS=cols,
-        num_warps=8,
+        num_warps=16,
     )
 
 
@@ -90,3 +103,11 @@ def dense_view(tensor: Tensor | None) -> View | None:
         return view(tensor)
     strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.ndim)]
     return tensor, strides[0], *map(tl.constexpr, strides[1:])
+
+
+def vector_length(*outputs: Tensor | None) -> int:
+    """How many neighbouring elements a thread should take: 16 bytes of the widest output.
+
+    With more, Triton would pass that output through shared memory to store it.
+    """
+    return 16 // max(output.element_size() for output in outputs if output is not None)

@@ -24,12 +24,13 @@ from slotfuse.triton_kernels.products import (
     empty_sum,
     softmax_over_slots,
 )
+from slotfuse.triton_kernels.rows import dense_view
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile, store_tile
 from slotfuse.triton_kernels.tuning import FORGET_PLANS, tile_rule
 
 
 @dataclass(frozen=True, eq=False)
-class Settings(Constants):
+class ReadSettings(Constants):
     """The sizes of a call, and in lower case those of its tiles."""
 
     R: int
@@ -187,26 +188,28 @@ def _step_kernel(
         store_tile(_queries(out, sample, group, S), rows, S.R, cols, S.Dv, dot(probs, read, S.math))
 
 
-class Tiles(NamedTuple):
+class ReadTiles(NamedTuple):
     cols: int
     warps: int
 
 
 # With fewer than four warps, no dot takes Hopper's wgmma path.
 @tile_rule("slot_attention", cols=(16, 32, 64, 128), warps=(1, 2))
-def _tiles(rows: int, slots: int, width: int, operand_bytes: int) -> Tiles:
+def _tiles(rows: int, slots: int, width: int, operand_bytes: int) -> ReadTiles:
     warps = 1 if rows * slots <= 512 else 2  # one for CDM's [16, 64] tile
     elements = 4096 * warps // operand_bytes
-    return Tiles(min(max(elements // max(rows, slots), 16), 64, padded(width, 16)), warps)
+    return ReadTiles(min(max(elements // max(rows, slots), 16), 64, padded(width, 16)), warps)
 
 
 @cache
-def _settings(heads: int, keys: tuple[int, ...], value_width: int, math: Arithmetic) -> Settings:
+def _settings(
+    heads: int, keys: tuple[int, ...], value_width: int, math: Arithmetic
+) -> ReadSettings:
     n_slots, groups, key_width = keys
     rows, slots = padded(heads // groups, 16), padded(n_slots, 16)
     tiles = _tiles(rows, slots, max(key_width, value_width), math.operand.primitive_bitwidth // 8)
     sizes = (heads // groups, groups, n_slots, key_width, value_width)
-    return Settings(*sizes, rows, slots, tiles.cols, tiles.warps, math)
+    return ReadSettings(*sizes, rows, slots, tiles.cols, tiles.warps, math)
 
 
 FORGET_PLANS.append(_settings.cache_clear)
@@ -214,7 +217,7 @@ FORGET_PLANS.append(_settings.cache_clear)
 
 def _tokens(tensor: Tensor, trailing: int) -> View | None:
     """`tensor` with one leading dimension, copied only if its strides rule that out."""
-    return view(tensor.reshape(-1, *tensor.shape[-trailing:]))
+    return dense_view(tensor.reshape(-1, *tensor.shape[-trailing:]))
 
 
 def _launch(kernel: object, q: Tensor, keys: Tensor, values: Tensor, *args: object) -> None:
