@@ -17,7 +17,7 @@ from torch import Tensor
 
 from slotfuse.precision import wide_dtype
 from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, triton_dtype, view
-from slotfuse.triton_kernels.norm import (
+from slotfuse.triton_kernels.rms import (
     input_gradient,
     inverse_rms,
     load_weight,
