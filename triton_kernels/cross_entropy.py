@@ -52,20 +52,12 @@ def _exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * tl.full((), _LOG2_E, x.dtype))
 
 
-@triton.jit
-def _load_logits(
-    row: tl.tensor, cols: tl.tensor, V: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tensor:
-    """A row's last tile, with -inf past the vocabulary. A mask at `V` would split the vectors."""
-    logits = tl.load(row + cols, mask=cols < COLUMNS, other=0).to(WIDE)
-    return tl.where(cols < V, logits, -float("inf"))
-
-
 @triton.jit(do_not_specialize=["first_row", "ignore_index"])
 def _score_kernel(
     logits: tl.tensor,
     targets: tl.tuple,
     losses_out: tl.tensor,
+    d_logits_out: tl.tensor | None,
     first_row: tl.tensor,
     ignore_index: tl.tensor,
     V: tl.constexpr,
@@ -73,28 +65,29 @@ def _score_kernel(
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     LIFT: tl.constexpr,
-    WITH_GRADIENT: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One program takes a token's loss, and turns its row of logits into their gradient."""
+    """One program takes a token's loss, and its row's gradient, which may overwrite the logits."""
     TILE: tl.constexpr = LANES * VECTOR
     LAST: tl.constexpr = (V - 1) // TILE * TILE  # tiles before this column need no mask
     token = first_row + tl.program_id(0).to(tl.int64)
-    row = logits + tl.program_id(0).to(tl.int64) * COLUMNS
+    row_start = tl.program_id(0).to(tl.int64) * COLUMNS
+    row = logits + row_start
     cols = tl.arange(0, LANES)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     target = tl.load(targets[0] + token * targets[1])
     if target == ignore_index:
         tl.store(losses_out + token, 0)
-        if WITH_GRADIENT:
+        if d_logits_out is not None:
             for start in range(0, COLUMNS, TILE):
-                tl.store(row + start + cols, 0, mask=start + cols < COLUMNS)
+                tl.store(d_logits_out + row_start + start + cols, 0, mask=start + cols < COLUMNS)
     else:
         known = (target >= 0) & (target < V)
         column = tl.where(known, target, 0).to(tl.int32)
         picked = tl.load(row + column).to(WIDE)
 
         # Each lane keeps its own maximum and sum, so that threads meet only after the loop.
-        last = _load_logits(row, LAST + cols, V, COLUMNS, WIDE)
+        last = tl.load(row + LAST + cols, mask=LAST + cols < COLUMNS, other=0).to(WIDE)
+        last = tl.where(LAST + cols < V, last, -float("inf"))  # as a mask, V would split vectors
         peaks = tl.maximum(tl.max(last, 1), _LOWEST)
         sums = tl.sum(_exp(last - peaks[:, None]), 1)
         for start in range(0, LAST, TILE):
@@ -106,17 +99,16 @@ def _score_kernel(
         total = tl.where(known, tl.sum(sums * _exp(peaks - peak), 0), float("nan"))
         tl.store(losses_out + token, tl.log(total) + (peak - picked))
 
-        if WITH_GRADIENT:
+        if d_logits_out is not None:
+            d_row, share = d_logits_out + row_start, LIFT / total
             tl.debug_barrier()  # every thread has read `picked`
-            share = LIFT / total
+            tl.store(d_row + LAST + cols, _exp(last - peak) * share, mask=LAST + cols < COLUMNS)
             # From the end, since what was read last is likeliest to be in the cache still.
             for step in range(0, LAST, TILE):
                 at = LAST - TILE - step + cols
-                lifted = _exp(tl.load(row + at).to(WIDE) - peak) * share
-                tl.store(row + at, tl.where(at == column, lifted - LIFT, lifted))
-            at = LAST + cols
-            lifted = _exp(_load_logits(row, at, V, COLUMNS, WIDE) - peak) * share
-            tl.store(row + at, tl.where(at == column, lifted - LIFT, lifted), mask=at < COLUMNS)
+                tl.store(d_row + at, _exp(tl.load(row + at).to(WIDE) - peak) * share)
+            tl.debug_barrier()  # the target's entry is written a second time, by another thread
+            tl.store(d_row + column, _exp(picked - peak) * share - LIFT)
 
 
 @triton.jit(do_not_specialize=["n_rows", "ignore_index"])
@@ -180,7 +172,7 @@ def _chunking(tokens: int, width: int, row_bytes: int) -> Chunking:
 @tile_rule("linear_cross_entropy", vectors=(1, 2, 4), warps=(4, 8, 16, 32))
 def _score_tiles(row_bytes: int) -> ScoreTiles:
     """Long rows get many warps, so that few rows are in flight and each is reread from L2."""
-    return ScoreTiles(vectors=2, warps=min(max(padded(row_bytes) // 4096, 4), 32))
+    return ScoreTiles(vectors=1, warps=min(max(padded(row_bytes) // 4096, 4), 32))
 
 
 @tile_rule("linear_cross_entropy copies", elements=(1024, 2048, 4096), warps=(4, 8))
@@ -214,6 +206,7 @@ def forward(
             logits,
             view(targets),
             losses,
+            logits if gradients.any_wanted else None,
             rows.start,
             ignore_index,
             V=vocabulary,
@@ -221,7 +214,6 @@ def forward(
             LANES=32 * tiles.warps * tiles.vectors,
             VECTOR=_VECTOR_BYTES // dtype.itemsize,
             LIFT=lift,
-            WITH_GRADIENT=any(gradient is not None for gradient in gradients),
             WIDE=triton_dtype(loss.dtype),
             num_warps=tiles.warps,
         )

@@ -19,9 +19,6 @@ from torch import Tensor
 
 from slotfuse.precision import COLUMN_ALIGNMENT
 
-WIDENING_PRODUCTS = {"cuda"}
-"""The devices whose matrix products can add 16-bit operands straight into a float32 result."""
-
 _SMALL_CHUNK_BYTES = 32 * 2**20
 _LARGE_CHUNK_BYTES = 256 * 2**20
 _USUAL_CHUNKS = 4
@@ -34,6 +31,10 @@ class Gradients(NamedTuple):
     hidden: Tensor | None  # [tokens, D]
     weight: Tensor | None  # [padded vocabulary, D]
     bias: Tensor | None  # [padded vocabulary]
+
+    @property
+    def any_wanted(self) -> bool:
+        return any(gradient is not None for gradient in self)
 
 
 def lift(dtype: torch.dtype) -> float:
@@ -122,7 +123,7 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> Non
     """Write ``left @ right`` to `out`, whose dtype may be wider, or add it there."""
     widening = {}
     if left.dtype != out.dtype:
-        if out.device.type in WIDENING_PRODUCTS:
+        if out.is_cuda:  # only cuBLAS adds 16-bit products straight into float32
             widening = {"out_dtype": out.dtype}
         elif left.dtype == torch.float16:  # a sum of lifted gradients would overflow
             left, right = left.to(out.dtype), right.to(out.dtype)

@@ -43,14 +43,13 @@ def forward(
     vocabulary, lift = weight.shape[0], logit_chunks.lift(dtype)
     hidden, columns, weights = _read_targets(hidden, targets, ignore_index, vocabulary, dtype)
     picked = loss.new_empty(columns.shape)
-    with_gradients = any(gradient is not None for gradient in gradients)
 
     def score(logits: Tensor, rows: slice) -> None:
         logits[:, vocabulary:] = -torch.inf
         log_probs = logits.to(loss.dtype)
         torch.log_softmax(log_probs, -1, out=log_probs)
         torch.gather(log_probs, 1, columns[rows], out=picked[rows])
-        if with_gradients:
+        if gradients.any_wanted:
             d_logits = log_probs.exp_().scatter_(1, columns[rows], picked[rows].expm1())
             torch.mul(d_logits, weights[rows] * lift, out=logits)
 
