@@ -74,7 +74,7 @@ def within(seconds, contender="slotfuse"):
 
 
 GSA, SCAN, KNN = "gated_slot_attention", "gated_scan", "knn_graph + laplacian"
-CONNECTIVITY = "algebraic_connectivity"
+CONNECTIVITY, LOSS = "algebraic_connectivity", "linear_cross_entropy"
 FIELD_OPS = ("normalized_laplacian", "laplacian_apply", "total_variation", "synchrony")
 HALF_OF_FLA = Target("peak_bytes", 2, "FLA")
 DTYPES = ("dtype=float32", "dtype=float16")
@@ -110,6 +110,10 @@ def gpu_ops():
             both=[times(7, COMPILER), Target("kernel_s", 8 * US)],
             headline=True,
         ),
+        *both_passes(LOSS, "N=8192 D=384 V=50257", both=[times(1, "Liger")]),
+        row(MAIN, LOSS, "N=8192 D=2048 V=128256", BOTH),
+        *both_passes("swiglu", "N=8192 D=14336", both=[Target("copy_share", 0.9)]),
+        *both_passes("packed_swiglu", "N=8192 D=1024"),
         row(MAIN, "knn", graphs, FORWARD),
         row(MAIN, KNN, graphs, FORWARD, times(7, COMPILER), headline=True),
         row(MAIN, KNN, "B=8 J=2048 F=32 k=16", FORWARD, times(6.7, COMPILER)),
@@ -161,6 +165,7 @@ def gpu_host_time():
         "rope": heads,
         "rms_norm_rope": heads,
         "belt_shift": "B=1 S=64 D=512",
+        "swiglu": "N=64 D=1024",
     }
     return [
         row(HOST, GSA, f"{heads} M=16", FORWARD, within(90 * US)),
@@ -182,6 +187,8 @@ def gpu_other_shapes():
         *untuned("rms_norm", "N=8192 D=384", ("D=1000", "N=512 D=65536", *DTYPES)),
         *untuned("rms_norm_rope", heads, (*lengths, *HEAD_SIZES, *DTYPES)),
         *untuned("belt_shift", "B=16 S=64 D=512", ("B=1", "S=50 D=1000", *DTYPES)),
+        *untuned(LOSS, "N=4096 D=512 V=32000", ("V=4096", "V=262144", *DTYPES)),
+        *untuned("packed_swiglu", "N=8192 D=1408", ("D=1365", *DTYPES)),
         *untuned(KNN, graphs, nodes, FORWARD),
         *untuned(CONNECTIVITY, graphs, nodes, FORWARD),
         *[row for op in FIELD_OPS[1:] for row in untuned(op, graphs, nodes)],
@@ -222,6 +229,9 @@ def cpu_ops():
         *both_passes("rope", heads),
         *both_passes("rms_norm_rope", heads),
         *both_passes("belt_shift", "B=4 S=64 D=512"),
+        row(MAIN, LOSS, "N=1024 D=128 V=16001", BOTH),
+        *both_passes("swiglu", "N=1024 D=1024"),
+        *both_passes("packed_swiglu", "N=1024 D=1024"),
         row(MAIN, "knn", graphs, FORWARD),
         row(MAIN, KNN, graphs, FORWARD, faster(5)),
         row(MAIN, KNN, "B=1 J=2048 F=16 k=16", FORWARD, faster(8), without=(COMPILER,)),
@@ -299,6 +309,9 @@ def tiny():
         "rope": heads,
         "rms_norm_rope": heads,
         "belt_shift": "B=2 S=8 D=16",
+        LOSS: "N=8 D=16 V=50",
+        "swiglu": "N=8 D=16",
+        "packed_swiglu": "N=8 D=16",
         **dict.fromkeys(FIELD_OPS, graphs),
         "Conveyer shift_belt_left": f"B=2 {conveyer}",
         "Conveyer training": f"B=2 T=32 ticks=2 n_layers=1 {conveyer}",
