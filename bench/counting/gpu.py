@@ -7,6 +7,7 @@ from importlib import import_module
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # It notes the attributes of Tensor for good, so it must not see ours.
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 

@@ -285,3 +285,34 @@ def test_a_captured_step_equals_eager():
         state, *rest = step_inputs(coupler)
         inputs = state["F"], state["A"], *rest
         assert_all_close(dict(enumerate(captured(*inputs))), dict(enumerate(step(*inputs))))
+
+
+@pytest.mark.parametrize(
+    ("method", "log"), [("total_variation", "tv"), ("omega_mexican_hat", "omega")]
+)
+def test_a_replaced_measure_is_the_one_that_is_logged(method, log):
+    coupler = small_model().coupler
+    inputs = step_inputs(coupler)
+    expected = coupler.step(*inputs)[2] | {log: torch.tensor(7.0)}
+    setattr(coupler.pf_core, method, lambda *_: torch.tensor(7.0))
+    assert_all_close(coupler.step(*inputs)[2], expected)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-12, 1e30])
+def test_the_logged_spread_is_right_at_any_size(size, backend, device):
+    core = small_model().coupler.pf_core.to(device)
+    field, edges = size * torch.randn(2, 12, 4, device=device), torch.ones(1, 12, 12, device=device)
+    cosines = ours.pairwise_cosine(field.double())
+    expected = core.mw_scale.abs() * (1.2 - 2 * cosines.mean((1, 2))).square().mean()
+    assert_close(core(field, None, None, edges, field)[1]["omega"], expected)
+
+
+def test_a_step_with_noise_and_a_sample_reruns_bit_for_bit(backend, device):
+    coupler, results = small_model(noise_eps=0.1, J=130).coupler.to(device), []
+    inputs = step_inputs(coupler, batch=1)
+    for _ in range(3):  # the third run is replayed from a plan
+        torch.manual_seed(1)
+        state, gated, logs = coupler.step(*inputs)
+        results.append(state | {"logits": gated} | {f"log {name}": x for name, x in logs.items()})
+    for result in results[1:]:
+        assert_all_close(result, results[0], 0)

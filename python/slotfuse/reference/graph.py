@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import without_autocast
-from slotfuse.torch_internals import constant_under_compile, in_forward_mode
+from slotfuse.torch_internals import constant_under_compile, in_forward_mode, in_function_transform
 
 WORD_BITS = 32
 DEGREE_EPS = 1e-8
@@ -81,6 +81,13 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
         if a.dtype == torch.float32 and _rounds_float32_products(a.device.type):
             return (a.double() @ b.double()).float()
         return a @ b
+
+
+def add_exact_matmul_(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """``total + alpha * exact_matmul(a, b)`` for batches of matrices. It may overwrite `total`."""
+    if in_function_transform() or _rounds_float32_products(a.device.type):
+        return total.add(exact_matmul(a, b), alpha=alpha)
+    return total.baddbmm_(a, b, alpha=alpha)  # autocast leaves a product in place alone
 
 
 @constant_under_compile

@@ -10,16 +10,15 @@ from slotfuse.models.n_transformer.config import PFConfig
 from slotfuse.models.n_transformer.geometry import (
     Adjacency,
     check_field,
-    edge_mean,
     mean_edge_length,
     sym_spd_from_cholesky,
 )
+from slotfuse.nn.fusion import runs_as
+from slotfuse.ops.field_logs import field_logs
 from slotfuse.ops.laplacian import normalized_laplacian
 from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import exact_matmul, unit_rows
-
-_SPREAD_SAMPLE = 128
-_PREFERRED_SPREAD = 0.8
+from slotfuse.reference.field_logs import SPREAD_SAMPLE, spread_penalty
+from slotfuse.reference.graph import add_exact_matmul_
 
 
 def perceptron(*widths: int) -> nn.Sequential:
@@ -65,8 +64,8 @@ class PFIntrinsicMetricEngine(nn.Module):
             moments = moments.to(weight.dtype)
         entries = self.mlp(moments)
         entries = entries.to(wide_dtype(entries)).unflatten(-1, (self.k, self.k))
-        diagonal = F.softplus(entries.diagonal(dim1=1, dim2=2)) + 1e-3
-        factor = entries.tril().diagonal_scatter(diagonal, dim1=1, dim2=2)
+        factor = entries.tril(-1)
+        factor.diagonal(dim1=1, dim2=2).add_(F.softplus(entries.diagonal(dim1=1, dim2=2)) + 1e-3)
         return sym_spd_from_cholesky(factor, self.metric_eps)
 
 
@@ -91,12 +90,7 @@ class PFFieldCore(nn.Module):
 
     def omega_mexican_hat(self, F_t: Tensor) -> Tensor:
         """How far the spread of the nodes' directions is from 0.8, on at most 128 random nodes."""
-        if F_t.shape[1] > _SPREAD_SAMPLE:
-            lots = torch.rand(F_t.shape[1], device=F_t.device)
-            F_t = F_t[:, lots.topk(_SPREAD_SAMPLE).indices]
-        # The mean cosine over all pairs is the squared length of the mean direction.
-        mean_cosine = unit_rows(F_t).mean(1).square().sum(-1)
-        return self.mw_scale.abs() * (2 - _PREFERRED_SPREAD - 2 * mean_cosine).square().mean()
+        return spread_penalty(F_t, self.mw_scale, _lots(F_t)).mean()
 
     def forward(
         self, F_t: Tensor, h_t: Tensor, g_t: Tensor, A: Tensor, F_tilde: Tensor
@@ -105,8 +99,10 @@ class PFFieldCore(nn.Module):
         check_field("PFFieldCore", F_t, A)
         field = F_t.to(wide_dtype(F_t, F_tilde))
         with torch.no_grad():
-            stats = {"tv": _logged_variation(field, A), "omega": self.omega_mexican_hat(field)}
-        return carried(self.cfg, field, A) + drive(self.cfg, F_tilde), stats
+            stats = _logs(self, field, A)
+        cfg = self.cfg
+        pulled = _with_noise(cfg, field.lerp(F_tilde.to(field.dtype), 2 * cfg.lambda_out))
+        return _add_laplacian_(pulled, cfg, field, A), stats
 
 
 def retention(cfg: PFConfig) -> float:
@@ -116,19 +112,32 @@ def retention(cfg: PFConfig) -> float:
 
 def carried(cfg: PFConfig, field: Tensor, adjacency: Tensor) -> Tensor:
     """The part of the update that depends on the field: ``retention F + alpha L F``."""
-    laplacian = normalized_laplacian(adjacency.to(field.dtype))
-    return retention(cfg) * field + cfg.alpha * exact_matmul(laplacian, field)
+    return _add_laplacian_(retention(cfg) * field, cfg, field, adjacency)
 
 
 def drive(cfg: PFConfig, pattern: Tensor) -> Tensor:
     """The rest of the update: ``2 lambda_out F_tilde + noise``."""
-    pull = 2 * cfg.lambda_out * pattern.to(wide_dtype(pattern))
-    return pull.add(torch.randn_like(pull), alpha=cfg.noise_eps) if cfg.noise_eps else pull
+    return _with_noise(cfg, 2 * cfg.lambda_out * pattern.to(wide_dtype(pattern)))
 
 
-def _logged_variation(field: Tensor, adjacency: Tensor) -> Tensor:
-    """`total_variation` through one matrix product, which is quick and has no usable gradient."""
-    centred = field - field.mean(1, keepdim=True)
-    products = exact_matmul(centred, centred.mT)
-    half = products.diagonal(dim1=1, dim2=2)[:, None] - products
-    return edge_mean((half + half.mT).clamp_min(0).sqrt(), adjacency).mean()
+def _with_noise(cfg: PFConfig, x: Tensor) -> Tensor:
+    return x.add(torch.randn_like(x), alpha=cfg.noise_eps) if cfg.noise_eps else x
+
+
+def _add_laplacian_(total: Tensor, cfg: PFConfig, field: Tensor, adjacency: Tensor) -> Tensor:
+    """``total += alpha L F``."""
+    laplacian = normalized_laplacian(adjacency.to(field.dtype)).expand(field.shape[0], -1, -1)
+    return add_exact_matmul_(total, laplacian, field, cfg.alpha)
+
+
+def _lots(field: Tensor) -> Tensor | None:
+    """A random number for each node, if there are more than `omega_mexican_hat` looks at."""
+    nodes = field.shape[1]
+    return torch.rand(nodes, device=field.device) if nodes > SPREAD_SAMPLE else None
+
+
+def _logs(core: PFFieldCore, field: Tensor, adjacency: Tensor) -> dict[str, Tensor]:
+    if all(runs_as(core, PFFieldCore, name) for name in ("total_variation", "omega_mexican_hat")):
+        tv, omega = field_logs(field, adjacency, core.mw_scale, _lots(field)).mean(0).unbind()
+        return {"tv": tv, "omega": omega}
+    return {"tv": core.total_variation(field, adjacency), "omega": core.omega_mexican_hat(field)}

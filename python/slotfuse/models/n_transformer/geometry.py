@@ -45,7 +45,9 @@ def normalized_graph_laplacian(A: Tensor, eps: float = DEGREE_EPS) -> Tensor:
 def sym_spd_from_cholesky(L_tri: Tensor, eps: float = 1e-4) -> Tensor:
     """``L L^T + eps I`` for ``[B, k, k]``, in float32 or wider, since bfloat16 would lose `eps`."""
     factor = L_tri.to(wide_dtype(L_tri))
-    return exact_matmul(factor, factor.mT).add(identity(factor.shape[-1], factor.device), alpha=eps)
+    metric = exact_matmul(factor, factor.mT)
+    metric.diagonal(dim1=-2, dim2=-1).add_(eps)
+    return metric
 
 
 def batched_geodesic_sq(x: Tensor, y: Tensor, g: Tensor) -> Tensor:

@@ -33,11 +33,11 @@ class PFIntrospection(nn.Module):
         self, F_t: Tensor, h_t: Tensor, syn: Tensor, conn: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         aligned = self.aligner(torch.cat([h_t, F_t.mean(1).to(h_t.dtype)], -1))
-        metrics = torch.stack([syn, conn], -1).to(aligned.dtype)
+        metrics = [x[..., None].to(aligned.dtype) for x in (syn, conn)]
         return (
             self.val_head(aligned).squeeze(-1).sigmoid(),
             self.sna_head(aligned).squeeze(-1).sigmoid(),
-            self.gamma_head(torch.cat([aligned, metrics], -1)),
+            self.gamma_head(torch.cat([aligned, *metrics], -1)),
         )
 
 

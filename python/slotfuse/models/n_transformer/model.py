@@ -1,7 +1,7 @@
 """A language model with its coupler and losses."""
 
 import os
-from typing import overload
+from typing import Literal, overload
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from slotfuse.models.small_transformer import SmallTransformer, SmallTransformer
 from slotfuse.nn.fusion import is_plain, is_watched
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX, right_padded
+from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
@@ -59,6 +60,7 @@ class NTransformersModel(nn.Module):
         self, x: Tensor, *, targets: Tensor, attention_mask: Tensor | None = None
     ) -> Tensor: ...
 
+    @overload
     def forward(
         self,
         x: Tensor,
@@ -66,7 +68,18 @@ class NTransformersModel(nn.Module):
         *,
         targets: Tensor | None = None,
         attention_mask: Tensor | None = None,
-    ) -> dict[str, Tensor] | Tensor:
+        return_terms: Literal[True],
+    ) -> LossTerms: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        targets: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_terms: bool = False,
+    ) -> dict[str, Tensor] | Tensor | LossTerms:
         """Run the tokens `x`, ``[B, T]``, from a fresh field.
 
         Args:
@@ -74,6 +87,8 @@ class NTransformersModel(nn.Module):
             targets: the token after each of `x`. Here and in `y`, -100 is ignored.
             attention_mask: 0 at padding. Without it, padding is what follows a row's last label
                 or target.
+            return_terms: whether to return the loss as `LossTerms`. They are ``"cross_entropy"``
+                and ``"field"``, which is a mean over the rows that have a real token.
 
         Returns:
             With `targets`, the loss. Otherwise ``{"logits"}``, and with `y` also ``"loss"`` and
@@ -85,6 +100,8 @@ class NTransformersModel(nn.Module):
         check.at_least(1, "T")
         if y is not None and targets is not None:
             raise ValueError("NTransformersModel: pass y or targets, got both")
+        if return_terms and y is None and targets is None:
+            raise ValueError("NTransformersModel: return_terms needs y or targets, got neither")
 
         batch = right_padded(check, x, targets if y is None else y, attention_mask)
         lengths = batch.lengths()
@@ -104,10 +121,14 @@ class NTransformersModel(nn.Module):
         scored = (
             batch.targets if y is None else F.pad(batch.targets[:, 1:], (0, 1), value=IGNORE_INDEX)
         )
-        loss_llm = cross_entropy(logits, scored)
+        loss_llm = with_idle_parameters(cross_entropy(logits, scored), coupler.parameters())
         pull = coupler.adapter_out(_last_tokens(hidden, lengths, 1)[:, 0]).mean(1)
-        loss_pf = _field_loss(self.losses, pull, coupled, has_tokens=lengths > 0)
-        loss = with_idle_parameters(loss_llm + loss_pf, coupler.parameters())
+        has_tokens = lengths > 0
+        loss_pf = _field_loss(self.losses, pull, coupled, has_tokens)
+        loss = loss_llm + loss_pf
+        if return_terms:
+            counts = {"cross_entropy": (scored != IGNORE_INDEX).sum(), "field": has_tokens.sum()}
+            return LossTerms(loss, {"cross_entropy": loss_llm, "field": loss_pf}, counts)
         if y is None:
             return loss
         logits = batch.restore(logits)

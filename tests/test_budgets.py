@@ -1,0 +1,36 @@
+"""The most that each full-size step may ask of a GPU, as `bench.counting` counts it."""
+
+from math import inf
+from typing import NamedTuple
+
+import pytest
+
+from bench.counting.works import count
+
+GB = 1e9
+
+
+class Budget(NamedTuple):
+    work: str
+    options: dict  # for `count`
+    launches: float = inf
+    moved: float = inf
+    peak: float = inf
+
+
+BUDGETS = [
+    Budget("cdm-training", {"optimizer": True}, peak=2.5 * GB),
+    Budget("n-transformer-step", {}, launches=60),
+    Budget("n-transformer-step", {"B": 8}, launches=60),
+    Budget("n-transformer-step", {"contender": "patched"}, launches=60),
+]
+
+
+@pytest.mark.parametrize("budget", BUDGETS, ids=lambda budget: f"{budget.work} {budget.options}")
+def test_a_step_keeps_to_its_budget(budget, request):
+    if budget.options.get("contender") == "patched":
+        request.getfixturevalue("originals")
+    counted = count(budget.work, **budget.options)
+    assert 0 < counted.total_launches <= budget.launches, counted.launches
+    assert 0 < counted.total_moved <= budget.moved, counted.moved
+    assert 0 < counted.peak_bytes <= budget.peak
