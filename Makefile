@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-full lint report sweep bench
+.PHONY: demo test test-full lint report sweep bench counts
 
 demo: $(READY)
 	$(BIN)/slotfuse train cdm
@@ -41,6 +41,9 @@ sweep:
 
 bench: $(READY)
 	$(BIN)/python -m bench --selection $(SELECTION) --budget inf --fresh --no-tests $(ARGS)
+
+counts: $(READY)
+	$(BIN)/python -m bench.counting.publish
 
 $(READY): pyproject.toml setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import ROOT, measure
+from bench import PUBLISHED, ROOT, measure
 from bench.measure import DEVICE, ON_GPU
 from slotfuse.backend import current_backend
 from slotfuse.extension import cuda_toolkit
@@ -52,7 +52,7 @@ def fingerprint():
         f"{name}/{path.relative_to(folder).as_posix()}": path
         for name, folder in folders.items()
         for path in folder.rglob("*")
-        if path.suffix in _SOURCE_SUFFIXES
+        if path.suffix in _SOURCE_SUFFIXES and path.parent != PUBLISHED
     }
     digest = hashlib.sha256()
     for name in sorted(files):

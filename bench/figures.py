@@ -58,12 +58,15 @@ def verdict(row, metric, value, versus, contender):
     """A target in words, what was measured, and whether that meets it."""
     measured, name = figure(row, contender, metric), METRICS[metric]
     if versus:
-        named = [rival for rival in rivals(row, metric) if rival.startswith(versus)]
+        named = [x for x in row["contenders"] if x.startswith(versus) and figure(row, x, metric)]
         if not named and versus == "original" and figure(row, "plain", metric):
             named = ["plain"]
         rival = min(named, key=lambda rival: figure(row, rival, metric), default=None)
         measured = figure(row, rival, metric) / measured if rival and measured else None
         goal, shown = f"{name} {value:g}x less than {rival or versus}", f"{measured or 0:.2f}x"
+        if value < 1:  # `versus` is a floor, which cannot be beaten
+            goal = f"{name} at most {1 / value:g}x that of {versus}"
+            shown = f"{1 / (measured or 1):.2f}x"
     else:
         bound = "at least" if metric in _HIGHER_IS_BETTER else "at most"
         goal, shown = f"{name} {bound} {show(metric, value)}", show(metric, measured)

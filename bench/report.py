@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-from bench import PUBLISHED, ROOT, SCRATCH, progress, sweep
+from bench import PUBLISHED, ROOT, SCRATCH, counts, progress, sweep
 from bench.figures import (
     METRICS,
     figure,
@@ -28,8 +28,6 @@ from bench.figures import (
 from bench.plan import CHECK, sizes_of, title
 from bench.results import Results
 from bench.rows import CAPTURED, COMPILED, CURVES, HOST, MAIN, UNTUNED
-
-_HEADLINE = re.compile(r"(<!-- headline:start -->).*?(<!-- headline:end -->)", re.DOTALL)
 
 
 def file_name(identity):
@@ -65,11 +63,21 @@ def update_readme(readme=ROOT / "README.md", published=PUBLISHED):
     link = results.path.with_suffix(".md").relative_to(readme.parent).as_posix()
     sentences = [f"Measured on {results.identity['device']}.", _what_ran(results)]
     note = " ".join(filter(None, [*sentences, progress.status(results), f"[Full report]({link})."]))
-    block = f"\n{headline(results)}\n\n{note}\n"
-    text, found = _HEADLINE.subn(lambda m: m[1] + block + m[2], readme.read_text(encoding="utf-8"))
-    if not found:
-        raise ValueError(f"{readme} lacks <!-- headline:start --> and <!-- headline:end -->")
+    text = readme.read_text(encoding="utf-8")
+    text = _with_block(readme, text, "headline", headline(results), note)
+    if counted := counts.headline(published, "docs/counting.md"):
+        text = _with_block(readme, text, "counts", *counted)
     readme.write_text(text, encoding="utf-8")
+
+
+def _with_block(readme, text, name, *paragraphs):
+    """`text`, with `paragraphs` between the two markers of this name."""
+    start, end = f"<!-- {name}:start -->", f"<!-- {name}:end -->"
+    block = "\n".join([start, "\n\n".join(paragraphs), end])
+    text, found = re.subn(f"{start}.*?{end}", lambda _: block, text, flags=re.DOTALL)
+    if not found:
+        raise ValueError(f"{readme} lacks {start} and {end}")
+    return text
 
 
 def summary(results):
@@ -161,6 +169,7 @@ def _benchmarks(results):
         "is in bold. [The method](../../docs/benchmarks.md) explains the rest."
     )
     parts = _section("Headline", [method, headline(results)])
+    parts += _section("Counts", counts.everything(PUBLISHED, "../../docs/counting.md"))
     parts += _section("Targets", _targets(rows, results.header["gpu"]))
     parts += _section("Losses", _losses(rows))
     for section in (MAIN, HOST, UNTUNED):
@@ -255,6 +264,12 @@ def _growth(rows):
             yield f"At 10x {axis}, slotfuse takes {time:.1f}x the time, {memory:.1f}x the memory."
 
 
+def draw_published():
+    for published in PUBLISHED.glob("*.jsonl"):
+        print(write_page(Results(published)))
+    update_readme()
+
+
 def main():
     parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
     parser.add_argument("file", type=Path, nargs="?", help="a results file to publish")
@@ -262,9 +277,7 @@ def main():
     try:
         if path:
             publish(path)
-        for published in PUBLISHED.glob("*.jsonl"):
-            print(write_page(Results(published)))
-        update_readme()
+        draw_published()
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 

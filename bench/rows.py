@@ -6,6 +6,7 @@ FORWARD, BOTH, STEP = "forward", "forward + backward", "training step"
 MAIN, HOST, UNTUNED, CURVES = "Main shapes", "Host time", "Untuned shapes", "Curves"
 US, MS, GB = 1e-6, 1e-3, 1e9
 CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
+PRODUCTS = "slotfuse's matrix products alone"
 COMPILER, COMPILED_FALLBACK = "torch.compile", "torch.compile of our fallback"
 
 
@@ -14,7 +15,7 @@ class Target:
     """`metric` is `value` times better than `versus`, or without one is `value` or better.
 
     `versus` is the best contender whose name starts with it. Where the originals are absent,
-    "plain" stands in for "original".
+    "plain" stands in for "original". A `value` below 1 bounds how much worse `metric` may be.
     """
 
     metric: str
@@ -138,7 +139,7 @@ def gpu_models():
     rates = {"CDM generation": 4000, "Conveyer generation": 2500}
     return [
         *both_passes("CDM block", "B=32 T=256"),
-        row(MAIN, "CDM training", "B=32 T=256", FORWARD),
+        *both_passes("CDM training", "B=32 T=256", both=[Target("launches", 450)]),
         row(MAIN, "CDM training", "B=32 T=256", STEP, *cdm, headline=True),
         row(MAIN, "Conveyer shift_belt_left", "B=16", BOTH),
         *both_passes("Conveyer training", "B=16 T=160 ticks=16", both=conveyer, headline=True),
@@ -244,7 +245,9 @@ def cpu_ops():
 
 def cpu_models():
     return [
-        *both_passes("CDM block", "B=4 T=256", headline=True),
+        *both_passes(
+            "CDM block", "B=4 T=256", both=[Target("wall_s", 1 / 1.3, PRODUCTS)], headline=True
+        ),
         row(MAIN, "CDM training", "B=2 T=128 n_layers=2 vocab_size=4096", STEP, headline=True),
         row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, faster(1.5), headline=True),
         row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),

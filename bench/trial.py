@@ -48,7 +48,7 @@ class Standard(NamedTuple):
             if not error <= (self.tolerance if expected.is_floating_point() else 0):
                 raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
             errors.append(error)
-        return max(errors)
+        return max(errors, default=0.0)
 
 
 def original(module):

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from bench.plain import cdm as plain_cdm
 from bench.plain import cdm_generation
+from bench.rows import PRODUCTS
 from bench.trial import original
-from bench.workloads.model import EAGER, Model, with_weights_of
+from bench.workloads.model import ALL, EAGER, Model, with_weights_of
 from slotfuse.models.cdm import CDMBlockV2, CDMConfigV2, CDMLanguageModelV2
 
 theirs = partial(original, "cdm_model_v2")
@@ -64,6 +65,7 @@ WORKLOADS = [
         lambda block, x: block(x),
         partial(twin, "CDMBlockV2"),
         plain=partial(plain, "CDMBlockV2"),
+        contenders=(*ALL, PRODUCTS),
         cannot_compile=UNROLLS,
     ),
     Model(

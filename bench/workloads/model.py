@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import slotfuse
-from bench.rows import BOTH, STEP
+from bench.rows import BOTH, PRODUCTS, STEP
 from bench.trial import Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
 from slotfuse.cuda_graph import CapturedStep
 
@@ -56,6 +57,8 @@ class Model:
                 return call(model, **inputs)
 
         run, leaves = _pass(mixed, model, inputs, row.passes)
+        if contender == PRODUCTS:
+            return Trial(_products_of(run), dict, held_bytes=None)  # there is no result to check
         held = size_in_bytes(list(model.parameters())) * (3 if row.passes == STEP else 1)
         if captured:  # a replay allocates nothing, so it has no peak to read
             run, held = CapturedStep(run, device, warmup=_WARMUP), None
@@ -80,6 +83,26 @@ class Model:
         torch.manual_seed(0)
         with device:
             return self.make(**row.sizes)
+
+
+def _products_of(run):
+    """A function that repeats the two-dimensional products of `run`, on the same operands."""
+    aten, products = torch.ops.aten, []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
+                products.append([operand.detach() for operand in args[-2:]])
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        run()
+
+    def repeat():
+        for left, right in products:
+            torch.mm(left, right)
+
+    return repeat
 
 
 def with_weights_of(ours, twin):

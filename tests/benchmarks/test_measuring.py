@@ -1,6 +1,7 @@
 """How one contender is checked and measured. The GPU's code runs here over stand-ins."""
 
 import ctypes
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from bench import measure
-from bench.rows import CAPTURED, SELECTIONS, tiny
+from bench.rows import CAPTURED, PRODUCTS, SELECTIONS, tiny
 from bench.trial import Standard, Trial
 from bench.workloads import WORKLOADS, rows_of
 
@@ -40,6 +41,19 @@ def test_every_target_names_contenders_that_its_row_has():
             assert target.contender in names
             versus = (target.versus or "").replace("original", "plain")
             assert any(name.startswith(versus) for name in names), (row, target)
+
+
+def test_the_floor_of_a_block_repeats_its_products_and_nothing_else():
+    row = next(row for row in tiny() if row.workload == "CDM block" and row.targets)
+    calls = []
+    for contender in "slotfuse", PRODUCTS:
+        trial = WORKLOADS[row.workload].trial(contender, row, measure.DEVICE)
+        with torch.autograd.profiler.profile() as profile:
+            trial.run()
+        calls.append(Counter(event.name for event in profile.function_events))
+    products = sum(calls[0][f"aten::{name}"] for name in ("mm", "addmm", "addmm_"))
+    assert calls[1]["aten::mm"] == products > 0
+    assert not calls[1]["aten::mul"]
 
 
 def test_the_captured_contender_trains_as_the_reference_does(monkeypatch):

@@ -51,6 +51,8 @@ def readme_after_update(folder):
         (("wall_s", 2, "FLA"), "18.00x", "yes"),
         (("wall_s", 2, "original"), "10.00x", "yes"),
         (("kernel_s", 2, "Liger"), "", "not measured"),
+        (("kernel_s", 1 / 1.3, "FLA"), "2.00x", "**no**"),
+        (("kernel_s", 1 / 2.5, "FLA"), "2.00x", "yes"),
         (("wall_s", 6e-5, None), "50.0 µs", "yes"),
         (("copy_share", 0.95, None), "50%", "**no**"),
     ],

@@ -20,6 +20,11 @@ constexpr size_t kDefaultSharedBytes = 48 * 1024, kMaxSharedBytes = 99 * 1024, k
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) unsigned char shared_memory[kMaxSharedBytes + kGuardBytes];
 
+// How many kernels have been launched. The tests read it through ctypes.
+extern "C" {
+__attribute__((visibility("default"))) int launch_count = 0;
+}
+
 namespace host_cuda {
 namespace {
 
@@ -140,6 +145,7 @@ cudaError_t run(void (*kernel)(), const cudaLaunchConfig_t& config,
   if (config.dynamicSmemBytes > std::max(kDefaultSharedBytes, allowed_shared_bytes[kernel])) {
     return "too much shared memory";
   }
+  ++launch_count;
   thread_body = &thread;
   for (unsigned block : shuffled(gridDim.x)) {
     blockIdx = block;
