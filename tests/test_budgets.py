@@ -23,6 +23,7 @@ BUDGETS = [
     Budget("n-transformer-step", {}, launches=60),
     Budget("n-transformer-step", {"B": 8}, launches=60),
     Budget("n-transformer-step", {"contender": "patched"}, launches=60),
+    Budget("n-transformer-training", {"vocab_size": 50_000}, launches=1100, moved=18 * GB),
 ]
 
 

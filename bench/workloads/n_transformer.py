@@ -22,9 +22,11 @@ def make_coupler(B, T=None, noise_eps=0.0, **config):
     return coupler, {"state": state, "hidden": hidden, "logits": logits}
 
 
-def make_training(B, T, d=512, n_layers=4, noise_eps=0.0, **config):
-    lm = SmallTransformer(SmallTransformerConfig(d_model=d, n_layers=n_layers, d_ff=3 * d))
-    cfg = NTCfg(d=d, vocab_size=lm.cfg.vocab_size, noise_eps=noise_eps, **config)
+def make_training(B, T, d=512, n_layers=4, vocab_size=256, noise_eps=0.0, **config):
+    lm = SmallTransformer(
+        SmallTransformerConfig(vocab_size, d_model=d, n_layers=n_layers, d_ff=3 * d)
+    )
+    cfg = NTCfg(d=d, vocab_size=vocab_size, noise_eps=noise_eps, **config)
     tokens, targets = torch.randint(cfg.vocab_size, (2, B, T))
     model = NTransformersModel(lm, NTransformerCoupler(cfg), PFLosses())
     return model, {"tokens": tokens, "targets": targets}

@@ -160,7 +160,8 @@ class NTransformerCoupler(nn.Module):
         fields = fields.flatten(0, 1)
         reading = self._read(fields, graphs, tokens)
         Gamma = reading.Gamma.unflatten(0, (length, batch)).transpose(0, 1)
-        gated = self.gate(logits.flatten(0, 1), Gamma.flatten(0, 1)).unflatten(0, (batch, length))
+        # Not a view: the model adds its offset in place, and autograd would copy a view's gradient.
+        gated = self.gate(logits, Gamma)
 
         last_token = length - 1 if lengths is None else lengths - 1
         last = last_token * batch + torch.arange(batch, device=hidden.device)

@@ -94,7 +94,11 @@ class LogitGate(nn.Module):
         nn.init.zeros_(self.proj.weight)
 
     def forward(self, z_base: Tensor, Gamma: Tensor) -> Tensor:
-        return z_base + over_vocabulary(self.proj(Gamma), z_base)
+        if Gamma.dim() > 2:  # whatever stands in for `proj` gets rows, as it does from `step`
+            bias = self.proj(Gamma.flatten(0, -2)).unflatten(0, Gamma.shape[:-1])
+        else:
+            bias = self.proj(Gamma)
+        return z_base + over_vocabulary(bias, z_base)
 
 
 class NTIController(nn.Module):
