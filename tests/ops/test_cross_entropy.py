@@ -17,6 +17,7 @@ from torch.utils.checkpoint import (
 from slotfuse import linear_cross_entropy, logit_chunks, use_backend
 from slotfuse.ops import cross_entropy
 from slotfuse.precision import COLUMN_ALIGNMENT
+from slotfuse.reference import cross_entropy as reference
 from slotfuse.testing import TOLERANCE, assert_close, assert_identical, case_named
 from slotfuse.triton_kernels import cross_entropy as kernels
 
@@ -30,6 +31,15 @@ def _padded_and_in_three_chunks(monkeypatch):
     monkeypatch.setitem(COLUMN_ALIGNMENT, "cpu", 64)
     monkeypatch.setattr(logit_chunks, "count_chunks", lambda *_: 3)
     monkeypatch.setattr(kernels, "_chunking", lambda *_: kernels.Chunking(3))
+
+
+@pytest.fixture(params=["kernel", "reference", "reference as on a GPU"])
+def backend(request, monkeypatch):
+    """On a GPU the fallback cannot read the targets, and masks the tokens that it would drop."""
+    if request.param.endswith("GPU"):
+        monkeypatch.setattr(reference, "can_read", lambda _: False)
+    with use_backend(request.param.split()[0]):
+        yield
 
 
 @pytest.fixture
@@ -134,17 +144,23 @@ def test_logits_far_from_zero(shift, backend, device):
 
 @pytest.mark.parametrize("trained", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_a_frozen_input_costs_no_product(trained, inputs, backend, products):
-    expected = CASE.expected(inputs)
+    expected = CASE.expected(inputs, lambda outputs: [torch.ones_like(outputs[0])])
     names = list(itertools.compress(["hidden", "weight", "bias"], trained))
     leaves = [inputs[name].requires_grad_() for name in names]
     loss = CASE.op(**inputs)
     assert_close(loss, expected["output 0"])
     if leaves:
         found = torch.autograd.grad(loss, leaves)
-        wanted = CASE.expected(inputs, lambda outputs: [torch.ones_like(outputs[0])])
         for name, gradient in zip(names, found, strict=True):
-            assert_close(gradient, wanted[f"d_{name}"], name=name)
+            assert_close(gradient, expected[f"d_{name}"], name=name)
     assert len(products) == 3 * (1 + sum(trained[:2]))
+
+
+def test_a_cpu_makes_no_logits_for_ignored_tokens(products):
+    inputs = CASE.inputs("cpu")
+    with use_backend("reference"):
+        CASE.op(**inputs)
+    assert sum(len(logits) for *_, logits in products) == (inputs["targets"] != -100).sum()
 
 
 def test_no_gradient_is_taken_under_no_grad(inputs, backend, products):
@@ -154,7 +170,9 @@ def test_no_gradient_is_taken_under_no_grad(inputs, backend, products):
 
 
 def test_products_are_aligned_and_share_one_chunk_of_logits(backend, device, products):
-    CASE.run(CASE.inputs(device, B=1, T=24, D=8, V=257))
+    inputs = CASE.inputs(device, B=1, T=24, D=8, V=257)
+    inputs["targets"].clamp_(min=0)
+    CASE.run(inputs)
     assert all(max(x.stride()) % 8 == 0 for product in products for x in product)
     logits = [out for *_, out in products if out.shape[1] == 320]
     assert [x.untyped_storage().nbytes() for x in logits] == [8 * 320 * 4] * 3

@@ -59,7 +59,7 @@ def linear_cross_entropy(
         raise ValueError(f"{check.op}: ignore_index must fit in 64 bits, got {ignore_index}")
     if can_read(targets):
         name = f"targets other than ignore_index={ignore_index}"
-        check.within(name, targets[targets != ignore_index], 0, check["V"] - 1)
+        check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
 
     call = _Call(
         hidden, weight, bias, targets, ignore_index, reduction == "mean", product_dtype(weight)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse import logit_chunks
+from slotfuse.backend import can_read
 from slotfuse.logit_chunks import Gradients
 from slotfuse.precision import wide_dtype, without_autocast
 
@@ -40,29 +41,63 @@ def forward(
     gradients: Gradients,
 ) -> None:
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
-    vocabulary, lift = weight.shape[0], logit_chunks.lift(dtype)
-    hidden, columns, weights = _read_targets(hidden, targets, ignore_index, vocabulary, dtype)
-    picked = loss.new_empty(columns.shape)
+    (vocabulary, width), d_hidden, kept = weight.shape, gradients.hidden, None
+    if can_read(targets) and (targets == ignore_index).any():  # leave those tokens out
+        kept = (targets.reshape(-1) != ignore_index).nonzero()[:, 0]
+        hidden, targets = hidden.reshape(-1, width)[kept], targets.reshape(-1)[kept]
+        if d_hidden is not None:
+            gradients = gradients._replace(hidden=d_hidden.new_empty(hidden.shape))
+
+    if _are_known_columns(targets, vocabulary):
+        hidden, columns = hidden.reshape(-1, width).to(dtype), targets.reshape(-1, 1).long()
+        total, count = -_sweep(hidden, weight, bias, columns, None, gradients).sum(), len(columns)
+        factor.fill_(1 / count if mean else 1)
+    else:
+        hidden, columns, weights = _read_targets(hidden, targets, ignore_index, vocabulary, dtype)
+        total = _total(_sweep(hidden, weight, bias, columns, weights, gradients), weights)
+        factor.fill_(1).div_(weights.count_nonzero().clamp_min(1) if mean else 1)
+    torch.mul(total, factor, out=loss)
+    factor /= logit_chunks.lift(dtype)
+    if kept is not None and d_hidden is not None and gradients.hidden is not None:
+        d_hidden.zero_().index_copy_(0, kept, gradients.hidden)
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    columns: Tensor,
+    weights: Tensor | None,
+    gradients: Gradients,
+) -> Tensor:
+    """Fill `gradients`, and return the log-probability of each token's column."""
+    vocabulary, wide, lift = weight.shape[0], wide_dtype(hidden), logit_chunks.lift(hidden.dtype)
+    picked = hidden.new_empty(columns.shape, dtype=wide)
 
     def score(logits: Tensor, rows: slice) -> None:
         logits[:, vocabulary:] = -torch.inf
-        log_probs = logits.to(loss.dtype)
+        log_probs = logits.to(wide)
         torch.log_softmax(log_probs, -1, out=log_probs)
         torch.gather(log_probs, 1, columns[rows], out=picked[rows])
         if gradients.any_wanted:
             d_logits = log_probs.exp_().scatter_(1, columns[rows], picked[rows].expm1())
-            torch.mul(d_logits, weights[rows] * lift, out=logits)
+            if weights is not None or lift != 1:
+                d_logits *= lift if weights is None else weights[rows] * lift
+            logits.copy_(d_logits)  # which does nothing if they are one tensor
 
-    tokens, width = hidden.shape
     # Beside 16-bit logits lies their float32 copy.
-    row_bytes = vocabulary * (dtype.itemsize + (loss.itemsize if loss.dtype != dtype else 0))
-    chunks = logit_chunks.count_chunks(tokens, width, row_bytes)
+    row_bytes = vocabulary * sum(dtype.itemsize for dtype in {hidden.dtype, wide})
+    chunks = logit_chunks.count_chunks(hidden.shape[0], hidden.shape[1], row_bytes)
     logit_chunks.sweep(hidden, weight, bias, gradients, chunks, score)
-    factor.fill_(1)
-    if mean:
-        factor /= weights.count_nonzero().clamp_min(1)
-    loss.copy_(_total(picked, weights) * factor)
-    factor /= lift
+    return picked
+
+
+def _are_known_columns(targets: Tensor, vocabulary: int) -> bool:
+    """Whether the host can see that there are targets, and that none is outside the vocabulary."""
+    if not can_read(targets) or targets.numel() == 0:
+        return False
+    least, most = targets.aminmax()
+    return least.item() >= 0 and most.item() < vocabulary
 
 
 def _read_targets(
