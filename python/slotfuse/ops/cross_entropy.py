@@ -194,7 +194,7 @@ class _Fallback(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Through aliases, or a tied weight would also get what reaches it through `hidden`.
             inputs: Any = [None if x is None else x.view_as(x) for x in (hidden, weight, bias)]
-            loss = reference.whole(*_Call(*inputs, targets, *ctx.options))
+            loss = reference.whole(inputs[0], inputs[1], inputs[2], targets, *ctx.options)
             leaves = [x for x, needed in zip(inputs, ctx.wanted, strict=True) if needed]
             found = iter(torch.autograd.grad(loss, leaves, d_loss, create_graph=True))
             return *[next(found) if needed else None for needed in ctx.wanted], *[None] * 7
