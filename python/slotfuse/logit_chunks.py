@@ -25,6 +25,18 @@ _USUAL_CHUNKS = 4
 _FAST_MULTIPLE = 8  # a vocabulary that is a multiple of this is not worth a copy of the weight
 
 
+class Call(NamedTuple):
+    """The checked arguments of one call, as the kernels and the fallback take them."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    ignore_index: int
+    mean: bool
+    dtype: torch.dtype  # of the matrix products
+
+
 class Gradients(NamedTuple):
     """Those of the summed loss, times `lift`, in float32 or wider. None if not wanted."""
 

@@ -1,13 +1,13 @@
 """`linear_cross_entropy`: a language model's loss from its hidden states and its head."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read, takes_kernel
-from slotfuse.logit_chunks import Gradients, padded_vocabulary
+from slotfuse.logit_chunks import Call, Gradients, padded_vocabulary
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import product_dtype
@@ -61,30 +61,18 @@ def linear_cross_entropy(
         name = f"targets other than ignore_index={ignore_index}"
         check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
 
-    call = _Call(
+    call = Call(
         hidden, weight, bias, targets, ignore_index, reduction == "mean", product_dtype(weight)
     )
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in call[:3]]
     if takes_kernel("linear_cross_entropy", hidden):
         return _forward(*call, wanted[0], wanted[1], wanted[2])[0]
     if in_function_transform() or in_forward_mode() or torch.jit.is_tracing():
-        return reference.whole(*call)
+        return reference.whole(call)
     return _Fallback.apply(*call, *wanted)
 
 
-class _Call(NamedTuple):
-    """The arguments that the kernels and the fallback both start with."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    targets: Tensor
-    ignore_index: int
-    mean: bool
-    dtype: torch.dtype  # of the matrix products
-
-
-def _run(fill: Callable[..., None], call: _Call, wanted: tuple[bool, bool, bool]) -> Outputs:
+def _run(fill: Callable[..., None], call: Call, wanted: tuple[bool, bool, bool]) -> Outputs:
     """Allocate the outputs, and have `fill` write them. A gradient that is not wanted is empty."""
     loss = call.hidden.new_empty((), dtype=torch.promote_types(call.dtype, torch.float32))
     factor = loss.new_empty(())
@@ -98,7 +86,7 @@ def _run(fill: Callable[..., None], call: _Call, wanted: tuple[bool, bool, bool]
             d_weight if wanted[1] else None,
             d_bias if wanted[2] else None,
         )
-        fill(*call, loss, factor, gradients)
+        fill(call, loss, factor, gradients)
     return loss, factor, d_hidden, d_weight[:vocabulary], d_bias[:vocabulary]
 
 
@@ -138,7 +126,7 @@ def _forward(
     for_weight: bool,
     for_bias: bool,
 ) -> Outputs:
-    call = _Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
+    call = Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
     return _run(_launch, call, (for_hidden, for_weight, for_bias))
 
 
@@ -166,7 +154,7 @@ def _fallback_forward(
     for_bias: bool,
 ) -> Outputs:
     """One op, so that neither the compiler nor a selective checkpoint sees the chunks' logits."""
-    call = _Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
+    call = Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
     return _run(reference.forward, call, (for_hidden, for_weight, for_bias))
 
 
@@ -194,7 +182,7 @@ class _Fallback(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Through aliases, or a tied weight would also get what reaches it through `hidden`.
             inputs: Any = [None if x is None else x.view_as(x) for x in (hidden, weight, bias)]
-            loss = reference.whole(inputs[0], inputs[1], inputs[2], targets, *ctx.options)
+            loss = reference.whole(Call(inputs[0], inputs[1], inputs[2], targets, *ctx.options))
             leaves = [x for x, needed in zip(inputs, ctx.wanted, strict=True) if needed]
             found = iter(torch.autograd.grad(loss, leaves, d_loss, create_graph=True))
             return *[next(found) if needed else None for needed in ctx.wanted], *[None] * 7

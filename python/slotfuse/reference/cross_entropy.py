@@ -6,20 +6,13 @@ from torch import Tensor
 
 from slotfuse import logit_chunks
 from slotfuse.backend import can_read
-from slotfuse.logit_chunks import Gradients
+from slotfuse.logit_chunks import Call, Gradients
 from slotfuse.precision import wide_dtype, without_autocast
 
 
-def whole(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    ignore_index: int,
-    mean: bool,
-    dtype: torch.dtype,
-) -> Tensor:
+def whole(call: Call) -> Tensor:
     """The loss from all the logits at once, which any transform of PyTorch can differentiate."""
+    hidden, weight, bias, targets, ignore_index, mean, dtype = call
     hidden, columns, weights = _read_targets(hidden, targets, ignore_index, weight.shape[0], dtype)
     with without_autocast(hidden):
         logits = F.linear(hidden, weight.to(dtype), None if bias is None else bias.to(dtype))
@@ -28,19 +21,9 @@ def whole(
     return total / weights.count_nonzero().clamp_min(1) if mean else total
 
 
-def forward(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    ignore_index: int,
-    mean: bool,
-    dtype: torch.dtype,
-    loss: Tensor,
-    factor: Tensor,
-    gradients: Gradients,
-) -> None:
+def forward(call: Call, loss: Tensor, factor: Tensor, gradients: Gradients) -> None:
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
+    hidden, weight, bias, targets, ignore_index, mean, dtype = call
     (vocabulary, width), d_hidden, kept = weight.shape, gradients.hidden, None
     if can_read(targets) and (targets == ignore_index).any():  # leave those tokens out
         kept = (targets.reshape(-1) != ignore_index).nonzero()[:, 0]
