@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-full lint report sweep bench counts
+.PHONY: demo test test-full test-sanitized lint report sweep bench counts
 
 demo: $(READY)
 	$(BIN)/slotfuse train cdm
@@ -19,10 +19,17 @@ demo: $(READY)
 test: lint
 	$(PYTEST)
 
-test-full: test
+test-full: test test-sanitized
 	$(PYTEST) -m slow
 	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"
 	$(MAKE) test VENV=.venv-newest PINS="--upgrade torch"
+
+# The CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer. Python is not built with
+# them, so their runtime is preloaded, and the C++ one, whose exceptions it intercepts.
+test-sanitized: $(READY)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 \
+	$(BIN)/pytest --sanitize --capture=sys -k "cpu_kernel and not compile" tests/ops tests/test_pitfalls.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,7 +52,7 @@ bench: $(READY)
 counts: $(READY)
 	$(BIN)/python -m bench.counting.publish
 
-$(READY): pyproject.toml setup.py $(wildcard csrc/*)
+$(READY): pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[dev]" $(PINS)
 	touch $@

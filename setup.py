@@ -1,6 +1,7 @@
-"""Package layout, and the build of the CUDA extension in csrc/."""
+"""Package layout, and the build of the graph kernels in csrc/ for GPUs and for CPUs."""
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -24,6 +25,15 @@ NAMED_ARCHITECTURES = {
     "Blackwell+Tegra": "11.0",
     "Blackwell": "10.0 10.3 12.0 12.1+PTX",
 }
+
+# The CPU kernels are built once for each set of instructions, and slotfuse/extension.py loads the
+# best that the machine has. So a wheel runs on any processor of its architecture.
+CPU_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-pthread"]
+CPU_FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"]
+INSTRUCTION_SETS: dict[str, list[str]] = {"default": []}
+if platform.machine() == "x86_64" and "universal" not in sysconfig.get_platform():
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma"]
 
 # nvcc also links, since only it knows where its libraries are. The CUDA runtime is linked in and
 # kept private, so it cannot clash with torch's.
@@ -77,17 +87,29 @@ def ninja_path(path: str | Path) -> str:
     return re.sub(r"[ :]", r"$\g<0>", str(Path(path).resolve()))
 
 
-class BuildWithNinja(build_ext):
+class BuildKernels(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # the builds for the CPU give their objects the same names
+        super().build_extensions()
+
     def build_extension(self, ext: Extension) -> None:
-        import ninja
         import pybind11
+
+        ext.include_dirs += [pybind11.get_include()]
+        if ext is CUDA_EXTENSION:
+            self.build_with_nvcc(ext)
+        else:
+            super().build_extension(ext)
+
+    def build_with_nvcc(self, ext: Extension) -> None:
+        import ninja
 
         # The kernels use nothing newer, so one PTX serves every target and is generated only once.
         lowest = min(int(code.partition("_")[2]) for code in CODES)
         machine_code = [code for code in CODES if code.startswith("sm_")]
         targets = [f"-gencode=arch=compute_{lowest},code={code}" for code in machine_code]
         targets += [f"-gencode=arch={c},code={c}" for c in CODES if c not in machine_code]
-        headers = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        headers = [f"-I{path}" for path in (*ext.include_dirs, sysconfig.get_path("include"))]
 
         lines = [NINJA_RULES.format(nvcc=shlex.quote(NVCC))]
         depends = " ".join(map(ninja_path, ext.depends))
@@ -112,9 +134,26 @@ def csrc(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
 
 
+def cpu_extension(instructions: str) -> Extension:
+    return Extension(
+        f"slotfuse._cpu_{instructions}",
+        csrc("*.cpp", "cpu/*.cpp"),
+        depends=csrc("*.h", "cpu/*.h"),
+        include_dirs=["csrc"],
+        define_macros=[("SLOTFUSE_CPU_MODULE", f"_cpu_{instructions}")],
+        extra_compile_args=CPU_FLAGS + INSTRUCTION_SETS[instructions],
+        extra_link_args=["-pthread"],
+        language="c++",
+        optional=True,  # without a compiler that works, the fallbacks run
+    )
+
+
 NVCC = find_nvcc()
 CODES = gpu_codes(NVCC) if NVCC else []
-EXTENSION = Extension("slotfuse._cuda", csrc("*.cu", "*.cpp"), depends=csrc("*.cuh", "*.h"))
+CUDA_EXTENSION = Extension("slotfuse._cuda", csrc("*.cu", "*.cpp"), depends=csrc("*.cuh", "*.h"))
+EXTENSIONS = [CUDA_EXTENSION] if CODES else []
+if sys.platform != "win32" and os.environ.get("SLOTFUSE_BUILD_CPU") != "0":
+    EXTENSIONS += map(cpu_extension, INSTRUCTION_SETS)
 
 setup(
     # Triton ships its own top-level `triton_kernels`, so ours installs inside the package.
@@ -125,6 +164,6 @@ setup(
     ],
     package_dir={"slotfuse": "python/slotfuse", "slotfuse.triton_kernels": "triton_kernels"},
     package_data={"slotfuse": ["py.typed", "patching/families/*.json"]},
-    ext_modules=[EXTENSION] if CODES else [],
-    cmdclass={"build_ext": BuildWithNinja},
+    ext_modules=EXTENSIONS,
+    cmdclass={"build_ext": BuildKernels},
 )

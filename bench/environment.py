@@ -15,7 +15,7 @@ import torch
 from bench import PUBLISHED, ROOT, measure
 from bench.measure import DEVICE, ON_GPU
 from slotfuse.backend import current_backend
-from slotfuse.extension import cuda_toolkit
+from slotfuse.extension import extension_toolkit
 
 _PACKAGES = ("slotfuse", "triton", "fla-core", "liger-kernel", "accelerated-scan", "pytest")
 _SOURCE_SUFFIXES = (".py", ".json", ".cu", ".cuh", ".cpp", ".h")
@@ -28,7 +28,7 @@ def identity():
         "device": _device_name(),
         "code": fingerprint(),
         "backend": current_backend(),
-        "extension": ON_GPU and cuda_toolkit(torch.device("cuda", 0)) is None,
+        "extension": extension_toolkit(torch.device("cuda:0" if ON_GPU else "cpu")) is None,
     }
 
 

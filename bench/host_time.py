@@ -79,7 +79,10 @@ def use_stand_ins(checkout: Path) -> None:
     device_index = torch.cuda._get_device_index
     stand_ins: dict[str, dict[str, Any]] = {
         "slotfuse.backend": {"_INTERPRETING": True},
-        "slotfuse.extension": {"gpu_obstacle": lambda device: None},
+        "slotfuse.extension": {
+            "gpu_obstacle": lambda device: None,
+            "takes_cpu_kernels": lambda device: False,
+        },
         "slotfuse.ops.arguments": {"can_read": lambda tensor: False},  # as on a GPU
         # PyTorch's Python code for devices and streams still runs, above these.
         "torch._C": {"_cuda_getDevice": lambda: None, "_cuda_getCurrentRawStream": bool},

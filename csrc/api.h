@@ -1,6 +1,7 @@
-// What Python calls. The caller has checked the arguments, allocated every output and workspace,
-// and made the tensors' device current. B graphs, J nodes, F features, W = ceil(J / 32) words;
-// "wide" is float64 beside float64 inputs and float32 otherwise.
+// What Python calls. The .cu files implement it for a GPU, and cpu/ for a CPU. The caller has checked
+// the arguments, allocated every output and workspace, and made the tensors' device current.
+// B graphs, J nodes, F features, W = ceil(J / 32) words; "wide" is float64 beside float64 inputs and
+// float32 otherwise. A mask is bool [B,J] and marks the real nodes; without data, all are real.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,10 @@ namespace slotfuse {
 // In the order of DTYPES in extension.py.
 enum class Dtype { Float32, BFloat16, Float16, Float64, Int32, Int64, Bool, UInt8 };
 
-// Contiguous device memory of up to four dimensions.
+// In the order of METRICS in ops/knn.py.
+enum class Metric { Cosine, Euclidean };
+
+// Contiguous memory of up to four dimensions.
 struct Tensor {
   void* data;
   Dtype dtype;
@@ -22,20 +26,27 @@ struct Tensor {
   }
 };
 
-// A cudaStream_t.
+// Where the work runs: a cudaStream_t, or on a CPU the number of threads that it may take.
 using Stream = uintptr_t;
 
-// Throws if the driver or the current device cannot run this build.
+// On a GPU only. Throws if the driver or the current device cannot run this build.
 void probe();
+
+// On a CPU only. Has the kernels run on the threads of the OpenMP runtime whose GOMP_parallel is at
+// this address. Given 0, they start threads of their own for each call.
+void share_threads(uintptr_t gomp_parallel);
 
 // bits [B,J,W] and degrees [B,J] are int32; the dense matrices are [B,J,J].
 void graph_from_dense(Stream, Tensor adjacency, Tensor bits, Tensor degrees);
 void graph_adjacency(Stream, Tensor bits, Tensor degrees, Tensor adjacency);
 void graph_laplacian(Stream, Tensor bits, Tensor degrees, Tensor laplacian);
 
-// features [B,J,F]; unit is a wide workspace [B, F, J rounded up to a multiple of 4]; k <= 128.
-void knn(Stream, Tensor features, Tensor unit, Tensor indices);
-void knn_graph(Stream, Tensor features, int k, Tensor unit, Tensor bits, Tensor degrees);
+// features [B,J,F]; unit is a wide workspace [B, F, knn_columns(J)]; on a GPU, k <= 128. A rank for
+// which there is no neighbour gets the node's own index. knn_graph needs J <= 65,536.
+int64_t knn_columns(int64_t nodes);
+void knn(Stream, Tensor features, Tensor mask, Metric, Tensor unit, Tensor indices);
+void knn_graph(Stream, Tensor features, Tensor mask, Metric, int k, Tensor unit, Tensor bits,
+               Tensor degrees);
 
 // scales and column_sums are wide [B,J].
 void normalized_laplacian(Stream, Tensor adjacency, Tensor scales, Tensor laplacian);
@@ -66,6 +77,7 @@ void synchrony_backward(Stream, Tensor bits, Tensor degrees, Tensor x, Tensor in
 
 // workspace is uint8 [B, connectivity_workspace(J)]; lambda2 is float32 [B]; J <= 65,536.
 int64_t connectivity_workspace(int nodes);
-void algebraic_connectivity(Stream, Tensor bits, Tensor degrees, Tensor workspace, Tensor lambda2);
+void algebraic_connectivity(Stream, Tensor bits, Tensor degrees, Tensor mask, Tensor workspace,
+                            Tensor lambda2);
 
 }  // namespace slotfuse

@@ -1,10 +1,8 @@
 // The second eigenvalue of the normalised Laplacian L, by Lanczos in one block a graph.
-//
-// The first is 0, with the unit vector u along sqrt(degree). Adding 2 u u^T moves it to the top of
-// the spectrum, where rounding cannot bring it back. So lambda2 is the least eigenvalue of the sum.
+// bracket.h has the method. Padding has no edges, so its entries start at 0 and stay there.
 #include <algorithm>
 
-#include "bracket.cuh"
+#include "bracket.h"
 #include "graph.cuh"
 #include "launch.cuh"
 
@@ -12,24 +10,12 @@ namespace slotfuse {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kStepsPerCheck = 8;
-constexpr float kTolerance = 8e-6f;   // the bracket's width at which Lanczos stops
-constexpr float kResolution = 5e-7f;  // two float32 steps at the top of the spectrum
-constexpr float kBreakdown = 1e-6f;   // a beta this small is rounding: the start vector is used up
-constexpr float kNearZero = 2e-5f;    // below this, a flood tells whether the graph is in pieces
-// An eigenvalue a gap g below the one found stays hidden with odds of about
-// kTolerance / (g sqrt(kEvidencePerNode)). 16-neighbour graphs of 256 nodes take 50 steps on
-// average at this value, and 45 at a tenth of it.
-constexpr float kEvidencePerNode = 1e5f;
 
 // Four neighbours, in one load. A row's last group is filled up with the node itself.
 constexpr int kGroupSize = 4;
 struct __align__(8) Group {
   uint16_t nodes[kGroupSize];
 };
-
-// In exact arithmetic J steps finish any graph; rounding delays that.
-__host__ __device__ int max_steps(int nodes) { return 2 * nodes + 64; }
 
 // Room for lists of 64 neighbours on average. A denser graph is walked by its bits.
 __host__ __device__ int max_groups(int nodes) { return nodes * (64 / kGroupSize); }
@@ -38,7 +24,7 @@ __host__ __device__ int max_groups(int nodes) { return nodes * (64 / kGroupSize)
 struct __align__(16) Tallies {
   float alpha_partials[kMaxThreads / kLanes];
   float beta_partials[2 * kMaxThreads / kLanes];
-  float nearest_sum;
+  float chosen_sum;
   int groups;
 };
 
@@ -82,13 +68,31 @@ struct Compensated {
   }
 };
 
-// A fixed pseudo-random number in [-1, 1): a regular start would miss a regular graph's modes.
-__device__ float start_value(unsigned node) {
-  unsigned hash = (node + 1) * 0x9e3779b9u;
-  hash = (hash ^ hash >> 16) * 0x85ebca6bu;
-  hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
-  return float(int(hash ^ hash >> 16)) * 0x1p-31f;
-}
+// The Trials of bracket.h. The whole block calls each method together, and a thread tries one z.
+struct BlockTrials {
+  LanczosStep* steps;
+  float& chosen_sum;  // in shared memory
+  float own_sum;
+
+  __device__ int size() const { return blockDim.x; }
+
+  __device__ void record(int index, LanczosStep step) {
+    if (threadIdx.x == 0) steps[index] = step;
+  }
+
+  __device__ void attempt(int count, float lower, float spacing) {
+    __syncthreads();  // for the last step recorded
+    own_sum = sum_of_squares(steps, count, lower + int(threadIdx.x) * spacing);
+  }
+
+  __device__ int reaching(float least) const { return __syncthreads_count(own_sum >= least); }
+
+  __device__ float sum(int index) {
+    if (int(threadIdx.x) == index) chosen_sum = own_sum;
+    __syncthreads();
+    return chosen_sum;
+  }
+};
 
 // The Lanczos recurrence on one graph. A thread owns every blockDim.x-th node.
 class Lanczos {
@@ -101,7 +105,7 @@ class Lanczos {
     count_degrees();
     for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
       if (listed_) list_neighbours(i);
-      scratch_.residual[i] = start_value(i);
+      scratch_.residual[i] = scratch_.degrees[i] > 0 ? start_value(i) : 0;
       scratch_.vector[i] = 0;
     }
     orthogonalise(0);
@@ -113,15 +117,22 @@ class Lanczos {
     return {alpha, beta_, inverse_beta_};
   }
 
-  __device__ bool has_isolated_node() const {
-    bool found = false;
-    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) found |= scratch_.degrees[i] == 0;
+  // Whether there is no edge at all, or a real node has none.
+  __device__ bool has_isolated_node(const bool* mask) const {
+    bool found = volume_ < 2;
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      found |= scratch_.degrees[i] == 0 && (mask == nullptr || mask[first_row_ + i]);
+    }
     return __syncthreads_count(found) > 0;
   }
 
-  // Floods the graph from node 0, with scaled = 1 where it has reached. That ends the recurrence.
+  // Floods the graph from one node, with scaled = 1 where it has reached. That ends the recurrence.
   __device__ bool is_connected() {
-    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) scratch_.vector[i] = i == 0;
+    int source = 0;
+    while (scratch_.degrees[source] == 0) ++source;
+    for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
+      scratch_.vector[i] = i == source || scratch_.degrees[i] == 0;
+    }
     bool spread, unreached;
     do {
       for (int i = threadIdx.x; i < graph_.nodes; i += blockDim.x) {
@@ -246,36 +257,16 @@ class Lanczos {
 
 template <bool kAllShared>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    second_eigenvalue(Graph graph, unsigned char* workspace, int64_t stride, float* lambda2) {
+    find_connectivity(Graph graph, const bool* mask, unsigned char* workspace, int64_t stride,
+                      float* lambda2) {
   const Scratch scratch(
       kAllShared ? shared_memory + sizeof(Tallies) : workspace + blockIdx.x * stride, graph.nodes);
   auto& tallies = *reinterpret_cast<Tallies*>(shared_memory);
   Lanczos lanczos(graph, scratch, tallies);
-  if (lanczos.has_isolated_node()) {
-    if (threadIdx.x == 0) lambda2[blockIdx.x] = 0;
-    return;
-  }
-  const float evidence = kEvidencePerNode * graph.nodes;
-
-  Bracket bracket;
-  int count = 0;
-  for (bool exhausted = false; !exhausted && bracket.width() > kTolerance;) {
-    do {
-      const LanczosStep step = lanczos.step();
-      if (threadIdx.x == 0) scratch.steps[count] = step;
-      exhausted = ++count == max_steps(graph.nodes) || step.beta < kBreakdown;
-    } while (!exhausted && count % kStepsPerCheck != 0);
-    __syncthreads();
-    // One round usually keeps up. Steps taken after convergence would only gather rounding errors.
-    float before;
-    do {
-      before = bracket.width();
-      bracket.narrow(scratch.steps, count, evidence, tallies.nearest_sum);
-    } while (bracket.width() > kTolerance && bracket.width() < before * 8 / blockDim.x);
-  }
-  while (bracket.width() > kResolution) bracket.close_on_ritz_value(scratch.steps, count);
-  const bool in_pieces = bracket.middle() < kNearZero && !lanczos.is_connected();
-  if (threadIdx.x == 0) lambda2[blockIdx.x] = in_pieces ? 0 : fmax(bracket.middle(), 0.0f);
+  BlockTrials trials{scratch.steps, tallies.chosen_sum, 0};
+  const float found =
+      lanczos.has_isolated_node(mask) ? 0 : second_eigenvalue(lanczos, trials, graph.nodes);
+  if (threadIdx.x == 0) lambda2[blockIdx.x] = found;
 }
 
 }  // namespace
@@ -285,15 +276,15 @@ int64_t connectivity_workspace(int nodes) {
   return sizeof(Tallies) + bytes <= kMaxSharedBytes ? 0 : bytes;
 }
 
-void algebraic_connectivity(Stream stream, Tensor bits, Tensor degrees, Tensor workspace,
-                            Tensor lambda2) {
+void algebraic_connectivity(Stream stream, Tensor bits, Tensor degrees, Tensor mask,
+                            Tensor workspace, Tensor lambda2) {
   const Graph graph(bits, degrees);
   const int64_t stride = workspace.sizes[1];
   const bool all_shared = stride == 0;
   const Grid graphs{lambda2.sizes[0], std::min(graph.words * kLanes, kMaxThreads),
                     sizeof(Tallies) + (all_shared ? Scratch::bytes(graph.nodes) : 0)};
-  launch(all_shared ? second_eigenvalue<true> : second_eigenvalue<false>, graphs, stream, graph,
-         workspace.as<unsigned char>(), stride, lambda2.as<float>());
+  launch(all_shared ? find_connectivity<true> : find_connectivity<false>, graphs, stream, graph,
+         mask.as<bool>(), workspace.as<unsigned char>(), stride, lambda2.as<float>());
 }
 
 }  // namespace slotfuse

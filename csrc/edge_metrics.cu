@@ -1,7 +1,5 @@
 // Means over the edges. A warp sums one row's edges and a block adds up one graph's rows. Since A
 // is symmetric, a node's gradient is a sum over its own row too, and nothing is scattered.
-#include <cfloat>
-
 #include "features.cuh"
 
 namespace slotfuse {
@@ -51,7 +49,7 @@ __device__ Wide<T> distance(const Features<T>& x, int64_t row, int64_t other) {
     }
     return warp_sum(squares);
   });
-  return length.scale == 1 ? length.scaled : length.scaled / length.scale;
+  return length.value();
 }
 
 // row_sums_i = 2 sum_{j<i} A_ij |x_i - x_j|
@@ -73,14 +71,10 @@ __global__ void distance_gradient(Graph graph, Features<T> x, const Wide<T>* ter
   using W = Wide<T>;
   const int64_t row = grid_warp();
   if (row >= graph.rows) return;
-  constexpr W kLeastNormal = W(sizeof(W) == 4 ? FLT_MIN : DBL_MIN);
   const W d_edge = edge_gradient(d_mean, terms, row / graph.nodes);
   sum_over_neighbours<W>(
       graph, row, x.width,
-      [&](int64_t neighbour) {
-        const W length = distance(x, row, neighbour);
-        return length < kLeastNormal ? W(0) : 1 / length;
-      },
+      [&](int64_t neighbour) { return inverse_distance(distance(x, row, neighbour)); },
       [&](int64_t neighbour, int feature) { return x(row, feature) - x(neighbour, feature); },
       [&](int feature, W sum) { d_x.store(row, feature, d_edge * sum); });
 }

@@ -6,28 +6,6 @@
 
 namespace slotfuse {
 
-// The Euclidean length of a vector that was first multiplied by scale, a power of two.
-template <typename W>
-struct Length {
-  W scaled;
-  W scale;
-};
-
-// sum_squares(scale) adds up the squares of scale times each entry. It runs a second time only if
-// the first overflowed, or is so small that squares may have underflowed.
-template <typename W, typename SumSquares>
-__device__ Length<W> find_length(SumSquares sum_squares) {
-  constexpr W kLeast = W(sizeof(W) == 4 ? 0x1p-100 : 0x1p-900);
-  constexpr W kRescale = W(sizeof(W) == 4 ? 0x1p90 : 0x1p600);
-  W scale = 1;
-  W squares = sum_squares(scale);
-  if (squares < kLeast || squares == W(INFINITY)) {
-    scale = squares < kLeast ? kRescale : 1 / kRescale;
-    squares = sum_squares(scale);
-  }
-  return {sqrt(squares), scale};
-}
-
 template <typename T>
 struct Features {
   T* data;  // [rows, width]
@@ -55,7 +33,7 @@ struct Features {
       }
       return squares;
     });
-    return {fmax(norm.scaled, norm.scale * W(kNormEps)), norm.scale};
+    return norm.clamped();
   }
 };
 

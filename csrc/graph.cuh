@@ -7,9 +7,6 @@
 
 namespace slotfuse {
 
-constexpr double kDegreeEps = 1e-8;
-constexpr double kNormEps = 1e-8;
-
 // An entry of D^-1/2.
 template <typename W>
 __device__ W degree_scale(W degree) {

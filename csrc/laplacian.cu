@@ -125,10 +125,6 @@ void normalized_laplacian_backward(Stream stream, Tensor adjacency, Tensor scale
   });
 }
 
-void laplacian_apply(Stream stream, Tensor bits, Tensor degrees, Tensor x, Tensor y) {
-  laplacian_update(stream, bits, degrees, x, Tensor{}, 0, 1, y);
-}
-
 void laplacian_update(Stream stream, Tensor bits, Tensor degrees, Tensor x, Tensor source,
                       double retention, double alpha, Tensor y) {
   const Graph graph(bits, degrees);

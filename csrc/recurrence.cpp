@@ -1,5 +1,5 @@
-// The N-Transformer's field, token after token. The loops are here because a token's kernels take
-// less time on a GPU than Python needs to launch them.
+// The functions of api.h that are made of others, on either device. The loops over a field's tokens
+// are here because a token's kernels take less time than Python needs to launch them.
 #include "api.h"
 
 namespace slotfuse {
@@ -14,6 +14,10 @@ Tensor at(const Tensor& stack, int64_t t) {
 
 }  // namespace
 
+void laplacian_apply(Stream stream, Tensor bits, Tensor degrees, Tensor x, Tensor y) {
+  laplacian_update(stream, bits, degrees, x, Tensor{}, 0, 1, y);
+}
+
 void evolve_field(Stream stream, Tensor drives, double retention, double alpha, int k, Tensor unit,
                   Tensor fields, Tensor bits, Tensor degrees) {
   for (int64_t t = 0; t < fields.sizes[0]; ++t) {
@@ -21,7 +25,8 @@ void evolve_field(Stream stream, Tensor drives, double retention, double alpha, 
       laplacian_update(stream, at(bits, t - 1), at(degrees, t - 1), at(fields, t - 1),
                        at(drives, t), retention, alpha, at(fields, t));
     }
-    knn_graph(stream, at(fields, t), k, unit, at(bits, t), at(degrees, t));
+    knn_graph(stream, at(fields, t), Tensor{}, Metric::Cosine, k, unit, at(bits, t),
+              at(degrees, t));
   }
 }
 

@@ -10,12 +10,11 @@ struct Candidate {
   W score;
   int node;
 
-  // NaN ranks below every cosine, and nobody below that, so k <= J - 1 always finds k real nodes.
-  __device__ static Candidate of(W cosine, int node) { return {fmax(cosine, W(-2)), node}; }
-  __device__ static Candidate nobody() { return {W(-3), -1}; }
+  __device__ static Candidate of(W score, int node) { return {fmax(score, kLastScore<W>), node}; }
+  __device__ static Candidate nobody() { return {kNoScore<W>, -1}; }
 
   __device__ bool beats(const Candidate& other) const {
-    return score > other.score || (score == other.score && node < other.node);
+    return ranks_before(score, node, other.score, other.node);
   }
 
   __device__ Candidate in_lane(int source) const {

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "rules.h"
+
 extern __shared__ __align__(16) unsigned char shared_memory[];
 
 namespace slotfuse {
@@ -13,11 +15,6 @@ constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kBlockWarps = 8;
 constexpr int kBlockThreads = kBlockWarps * kLanes;
-
-template <typename T>
-__host__ __device__ constexpr T ceil_div(T count, T size) {
-  return (count + size - 1) / size;
-}
 
 __device__ inline int lane() { return threadIdx.x % kLanes; }
 __device__ inline int warp() { return threadIdx.x / kLanes; }

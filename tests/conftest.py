@@ -22,20 +22,46 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sanitize", action="store_true", help="see `make test-sanitized`")
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_needless_cpu_variant(item)]
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def _is_needless_cpu_variant(item):
+    """Only the graph ops have CPU kernels, and with a GPU the tests' tensors are on that."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if params.get("backend") != "cpu_kernel":
+        return False
+    toolkit = getattr(params.get("case"), "toolkit", None)
+    return HAS_GPU or not (toolkit == "extension" or item.get_closest_marker("graph_ops"))
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _kernels_on_the_cpu():
+def _kernels_on_the_cpu(pytestconfig):
+    import cpu_kernels
+
+    cpu_kernels.provide(pytestconfig.getoption("sanitize"))
     if not HAS_GPU:
-        import host_cuda
         import interpreter
 
-        host_cuda.install()
         interpreter.behave_like_a_gpu()
+
+
+@pytest.fixture
+def cuda_sources():
+    """Has the graph ops run their CUDA kernels, which without a GPU are emulated."""
+    import host_cuda
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if not HAS_GPU:
+            host_cuda.install(monkeypatch)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -83,12 +109,16 @@ def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=["kernel", "reference"])
+@pytest.fixture(params=["kernel", "cpu_kernel", "reference"])
 def backend(request):
+    """The GPU's kernels, the CPU's where there are any, and the references."""
     from slotfuse import use_backend
 
-    with use_backend(request.param):
-        yield request.param
+    if request.param == "kernel":
+        request.getfixturevalue("cuda_sources")
+    name = request.param.removeprefix("cpu_")
+    with use_backend(name):
+        yield name
 
 
 @pytest.fixture(scope="session")

@@ -61,7 +61,9 @@ def configure(monkeypatch, tmp_path):
         monkeypatch.setattr(setuptools, "setup", (settings := {}).update)
         monkeypatch.chdir(ROOT)
         codes = runpy.run_path("setup.py")["CODES"]
-        assert len(settings["ext_modules"]) == bool(codes)
+        names = [module.name for module in settings["ext_modules"]]
+        assert ("slotfuse._cuda" in names) == bool(codes)
+        assert ("slotfuse._cpu_default" in names) == ("SLOTFUSE_BUILD_CPU" not in environment)
         return " ".join(codes)
 
     return run
@@ -78,6 +80,7 @@ def configure(monkeypatch, tmp_path):
         ({"TORCH_CUDA_ARCH_LIST": "9.0 13.1"}, "compute_80 sm_90"),
         ({"TORCH_CUDA_ARCH_LIST": "7.0 7.5"}, ""),
         ({"SLOTFUSE_BUILD_CUDA": "0"}, ""),
+        ({"SLOTFUSE_BUILD_CPU": "0"}, "sm_80 sm_90 sm_120 compute_80"),
         ({"CUDA_HOME": ""}, ""),
         ({"release": 11}, ""),
     ],
@@ -116,17 +119,53 @@ def extension(monkeypatch, tmp_path):
     monkeypatch.setattr(slotfuse, "__path__", [str(tmp_path)])
     editable = [finder for finder in sys.meta_path if "__editable__" in repr(finder)]
     monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if f not in editable])
-    monkeypatch.delitem(sys.modules, "slotfuse._cuda", raising=False)
+    for name in ("cuda", *(f"cpu_{each}" for each in fresh.INSTRUCTION_SETS)):
+        monkeypatch.delitem(sys.modules, f"slotfuse._{name}", raising=False)
     return fresh
 
 
-def test_a_missing_extension_is_a_reason(extension):
-    assert "was not built" in extension.cuda_toolkit(torch.device("cuda", 0))
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
+def test_a_missing_extension_is_a_reason(device, extension):
+    assert " not built" in extension.extension_toolkit(torch.device(device))
 
 
-def test_a_broken_extension_is_a_reason(extension, tmp_path):
-    (tmp_path / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}").write_text("not a library")
-    assert "cannot be loaded" in extension.cuda_toolkit(torch.device("cuda", 0))
+@pytest.mark.parametrize(("device", "name"), [("cuda:0", "_cuda"), ("cpu", "_cpu_default")])
+def test_a_broken_extension_is_a_reason(device, name, extension, tmp_path):
+    (tmp_path / f"{name}{sysconfig.get_config_var('EXT_SUFFIX')}").write_text("not a library")
+    assert "cannot be loaded" in extension.extension_toolkit(torch.device(device))
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "expected"),
+    [
+        ("AVX512", "avx512 avx2 default", "avx512"),
+        ("AVX512", "avx2 default", "avx2"),
+        ("AVX2", "avx512 avx2 default", "avx2"),
+        ("DEFAULT", "avx512 avx2 default", "default"),
+        ("SVE256", "default", "default"),
+    ],
+)
+def test_the_cpu_build_that_is_loaded(capability, built, expected, extension, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    for name in built.split():
+        module = SimpleNamespace(name=name, share_threads=lambda address: None)
+        monkeypatch.setitem(sys.modules, f"slotfuse._cpu_{name}", module)
+    assert extension.load_cpu_kernels().name == expected
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_wheel_builds_without_a_compiler_that_works(compiler, tmp_path):
+    source = tmp_path / "source"
+    for name in ("python", "triton_kernels", "csrc"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    environment = os.environ | {"CC": compiler, "CXX": compiler, "SLOTFUSE_BUILD_CUDA": "0"}
+    command = [sys.executable, "-m", "build", "--no-isolation", "--wheel", "-o", tmp_path, source]
+    subprocess.run(command, check=True, env=environment)
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        assert "slotfuse/reference/knn.py" in wheel.namelist()
+        assert not any(name.endswith(".so") for name in wheel.namelist())
 
 
 def test_an_extension_that_the_driver_refuses_is_a_reason(extension):
@@ -134,7 +173,7 @@ def test_an_extension_that_the_driver_refuses_is_a_reason(extension):
         raise RuntimeError("CUDA error: no kernel image")
 
     extension._load = lambda: SimpleNamespace(probe=probe)
-    reason = extension.cuda_toolkit(torch.device("cuda", 0))
+    reason = extension.extension_toolkit(torch.device("cuda", 0))
     assert "cannot run on cuda:0 (CUDA error: no kernel image)" in reason
 
 

@@ -183,9 +183,7 @@ def test_inference_mode(case, backend, tiny):
 
 
 @with_gradients
-def test_a_second_derivative_is_right_in_the_fallback_and_refused_by_the_kernel(
-    case, backend, device
-):
+def test_a_second_derivative_is_right_or_refused_by_a_triton_kernel(case, backend, device):
     def penalised(op):
         def with_gradients_as_outputs(**leaves):
             outputs = [x for x in as_tuple(op(**leaves)) if x.requires_grad]
@@ -197,7 +195,7 @@ def test_a_second_derivative_is_right_in_the_fallback_and_refused_by_the_kernel(
 
     inputs = case.inputs(device, torch.float64, **case.tiny)
     expected = case.run(map_tensors(lambda _, x: x.cpu(), inputs), penalised(case.definition))
-    if backend == "kernel":
+    if backend == "kernel" and case.toolkit == "triton":
         with pytest.raises(RuntimeError, match="second derivative"):
             case.run(inputs, penalised(case.op))
     else:

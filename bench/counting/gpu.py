@@ -44,11 +44,14 @@ def counting_as_on_a_gpu(label=str):
         dense = [x.contiguous() if torch.is_tensor(x) else x for x in arguments]
         counting.add(f"cuda {name}", kernels_of(name, dense), bytes_in(dense))
 
+    def workspace_size(name, device, nodes):  # for connectivity, usual graphs fit in shared memory
+        return nodes if name == "knn_columns" else 0
+
     per_multiprocessor = rows.resident_programs
     replacements = [
         (launch._through_triton, triton_launch),
         (extension.launch, extension_launch),
-        (extension.connectivity_workspace, lambda nodes: 0),  # usual graphs fit in shared memory
+        (extension.workspace_size, workspace_size),
         (extension._obstacle, lambda device: None),
         (backend._gpu_obstacle, lambda device: None),
         (rows.resident_programs, lambda *args: MULTIPROCESSORS * per_multiprocessor(*args)),

@@ -156,8 +156,10 @@ def takes_kernel(
     `kernel` backend raises, and `auto` warns once if `tensor` is on a GPU.
     """
     backend = current_backend()
-    if backend == "reference" or tensor.is_meta or (backend == "auto" and not tensor.is_cuda):
+    if backend == "reference" or tensor.is_meta:
         return False
+    if backend == "auto" and toolkit is triton_toolkit and not tensor.is_cuda:
+        return False  # Triton's interpreter is for tests, and runs only when it is asked for
     reason = toolkit(tensor.device) or limit
     if torch_internals.in_function_transform() or torch_internals.in_forward_mode():
         reason = reason or "the kernels serve neither torch.func nor forward-mode differentiation"
@@ -167,7 +169,7 @@ def takes_kernel(
         return True
     if backend == "kernel":
         raise RuntimeError(f"{op}: the backend is 'kernel', but {reason}")
-    if not torch.compiler.is_compiling() and (op, reason) not in _warned:
+    if tensor.is_cuda and not torch.compiler.is_compiling() and (op, reason) not in _warned:
         _warned.add((op, reason))
         warnings.warn(f"slotfuse.{op} falls back to PyTorch: {reason}", stacklevel=3)
     return False

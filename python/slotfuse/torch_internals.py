@@ -178,3 +178,8 @@ def constant_under_compile(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which imports Dynamo and with it Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def library_path() -> str:
+    """The file of PyTorch's own extension. Its dependencies include PyTorch's OpenMP runtime."""
+    return str(torch._C.__file__)

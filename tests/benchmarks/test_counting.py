@@ -111,9 +111,11 @@ def test_every_call_of_an_op_shows_its_kernels_and_nothing_is_left_changed(devic
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs the kernels to run on the host")
 @pytest.mark.parametrize(
-    "case", [case for case in all_cases() if case.toolkit == "cuda"], ids=lambda case: case.name
+    "case",
+    [case for case in all_cases() if case.toolkit == "extension"],
+    ids=lambda case: case.name,
 )
-def test_the_extension_launches_as_many_kernels_as_are_counted(case):
+def test_the_extension_launches_as_many_kernels_as_are_counted(case, cuda_sources):
     inputs = case.inputs("cpu", **case.tiny)
 
     def both_passes():

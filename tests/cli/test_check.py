@@ -52,7 +52,7 @@ def test_a_planted_fault_fails_the_command(launcher, spoil, message, only, monke
 
 def test_kernels_that_cannot_run_do_not_pass_and_share_one_reason(only, monkeypatch, capsys):
     only("knn", "synchrony", "evolve_field")
-    monkeypatch.setitem(check.TOOLKITS, "cuda", lambda device: "no reason at all")
+    monkeypatch.setitem(check.TOOLKITS, "extension", lambda device: "no reason at all")
     assert main(["check"]) == 0
     backends, kernels = capsys.readouterr().out.split("Each kernel")
     assert backends.count("reference: ") == 1
@@ -75,7 +75,8 @@ def test_worker_processes_give_the_same_outcomes(device):
     [
         ("auto", "cuda", None, "kernel"),
         ("auto", "cuda", "broken", "reference"),
-        ("auto", "cpu", None, "reference"),
+        ("auto", "cpu", None, "kernel"),
+        ("auto", "cpu", "broken", "reference"),
         ("reference", "cuda", None, "reference"),
         ("kernel", "cpu", None, "kernel"),
         ("kernel", "cuda", "broken", "none"),
@@ -86,3 +87,9 @@ def test_the_backend_shown(setting, device_type, obstacle, expected):
         backend, reason = chosen_backend(lambda _: obstacle, torch.device(device_type))
     assert backend == expected
     assert obstacle in (None, reason)
+
+
+def test_by_default_a_cpu_takes_only_the_graph_kernels():
+    cpu = torch.device("cpu")
+    assert chosen_backend(check.TOOLKITS["triton"], cpu)[0] == "reference"
+    assert chosen_backend(check.TOOLKITS["extension"], cpu) == ("kernel", "it runs on this CPU")

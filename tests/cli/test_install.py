@@ -31,9 +31,10 @@ assert not {"torch._dynamo", "triton", "triton_kernels", "slotfuse._cuda"} & set
 def test_everything_runs_without_triton_and_with_a_broken_extension(tmp_path):
     package = tmp_path / "slotfuse"
     shutil.copytree(
-        Path(slotfuse.__file__).parent, package, ignore=shutil.ignore_patterns("_cuda*")
+        Path(slotfuse.__file__).parent, package, ignore=shutil.ignore_patterns("_cuda*", "_cpu_*")
     )
-    (package / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}").write_bytes(b"not a library")
+    for name in ("_cuda", "_cpu_avx512", "_cpu_avx2", "_cpu_default"):
+        (package / f"{name}{sysconfig.get_config_var('EXT_SUFFIX')}").write_bytes(b"not a library")
     commands = [arguments(model, device=None, sample_bytes=4) for model in MODELS]
     script = f"""
 import sys
@@ -44,7 +45,8 @@ assert all(main(command) == 0 for command in {[*commands, ["check"]]})
     out = python("-c", script, cwd=tmp_path)
     assert out.count("backend  PyTorch reference") == out.count("sample:") == len(MODELS)
     assert "not run: Triton is not installed" in out
-    assert "extension built, but cannot be loaded" in out
+    assert "for GPUs: built, but cannot be loaded" in out
+    assert "for CPUs: built, but cannot be loaded" in out
     assert "\n0 ok, 0 failed" in out
 
 
@@ -83,6 +85,7 @@ def test_an_install_trains_outside_the_checkout(route, repository, tmp_path):
             assert (
                 packages / "slotfuse" / folder / module.relative_to(repository / original)
             ).exists()
+    assert list((packages / "slotfuse").glob("_cpu_default*"))
     if shutil.which("nvcc"):
         assert list((packages / "slotfuse").glob("_cuda*"))
 

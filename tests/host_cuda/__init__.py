@@ -33,14 +33,16 @@ DEVICE_CODE = [
 MODULE = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 
 
-def install():
-    """Make the CPU the extension's device. The first call that wants a kernel compiles them."""
-    from slotfuse import extension
+def install(monkeypatch):
+    """Send CPU tensors to the CUDA kernels. The first call that wants a kernel compiles them."""
+    from slotfuse import extension, plans
 
-    extension.gpu_obstacle = lambda device: None
-    extension._load = _load
-    extension._call_on = lambda device, function, *arguments: function(*arguments)
-    extension._current_stream = lambda device: 0
+    monkeypatch.setattr(extension, "takes_cpu_kernels", lambda device: False)
+    monkeypatch.setattr(extension, "_obstacle", lambda device: None)
+    monkeypatch.setattr(extension, "_load", _load)
+    monkeypatch.setattr(extension, "_call_on", lambda device, function, *rest: function(*rest))
+    monkeypatch.setattr(extension, "_current_stream", lambda device: 0)
+    plans.forget_plans()
 
 
 def build(kernels, *others):

@@ -7,22 +7,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slotfuse import Graph, algebraic_connectivity, knn_graph, use_backend
-from slotfuse.reference.connectivity import by_squaring
+from slotfuse.reference.connectivity import by_eigenvalues, by_squaring
 from slotfuse.testing.graph import second_eigenvalue
 
+pytestmark = pytest.mark.graph_ops
 
-@pytest.fixture(params=["kernel", "reference", "squaring"])
+
+@pytest.fixture(params=["kernel", "cpu_kernel", "reference", "eigenvalues", "squaring"])
 def solve(request, device):
-    """Squaring is the reference off the CPU."""
+    """The reference takes all eigenvalues under a tracer, and squares the matrix off the CPU."""
+    if request.param == "kernel":
+        request.getfixturevalue("cuda_sources")
+    on = "cpu" if request.param == "cpu_kernel" else device
 
-    def connectivity(edges):
-        graph = Graph.from_dense(edges.to(device))
-        if request.param == "squaring":
-            return by_squaring(graph.bits, graph.degrees).cpu()
-        with use_backend(request.param):
+    def connectivity(edges, mask=None):
+        graph = Graph.from_dense(edges, mask=mask).to(on)
+        if method := {"squaring": by_squaring, "eigenvalues": by_eigenvalues}.get(request.param):
+            real = torch.ones_like(graph.degrees).bool() if mask is None else graph.mask
+            return method(graph.bits, graph.degrees, real).cpu()
+        with use_backend(request.param.removeprefix("cpu_")):
             return algebraic_connectivity(graph).cpu()
 
     return connectivity
+
+
+each_kernel = pytest.mark.parametrize("solve", ["kernel", "cpu_kernel"], indirect=True)
 
 
 def complete(J):
@@ -76,6 +85,17 @@ KNOWN = {
 def test_known_spectra(name, solve):
     edges, expected = KNOWN[name]
     actual = solve(edges[None])
+    assert_accurate(actual, torch.tensor([expected], dtype=torch.float64))
+    assert (actual == 0) == (expected == 0)
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_padding_among_the_nodes_changes_no_spectrum(name, solve):
+    edges, expected = KNOWN[name]
+    mask = torch.cat([torch.tensor([False]), torch.randperm(len(edges) + 9) >= 9])
+    padded = complete(len(mask))
+    padded[mask[:, None] & mask] = edges.flatten()
+    actual = solve(padded[None], mask[None])
     assert_accurate(actual, torch.tensor([expected], dtype=torch.float64))
     assert (actual == 0) == (expected == 0)
 
@@ -167,15 +187,19 @@ def test_start_vectors_that_nearly_miss_the_eigenvector(J, kinds, solve):
         (complete, 8192, 8192 / 8191),
     ],
 )
-def test_the_kernel_on_large_graphs(make, J, expected, device):
-    graph = Graph.from_dense(make(J)[None].to(device))
-    with use_backend("kernel"):
-        assert algebraic_connectivity(graph).item() == pytest.approx(expected, abs=1e-5)
+@each_kernel
+def test_the_kernel_on_large_graphs(make, J, expected, solve):
+    assert solve(make(J)[None]).item() == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_hub_of_thousands_of_edges_costs_the_kernel_no_accuracy(device):
-    edges = torch.zeros(1, 4096, 4096, dtype=torch.bool, device=device)
+@each_kernel
+def test_a_hub_of_thousands_of_edges_costs_the_kernel_no_accuracy(solve):
+    edges = torch.zeros(1, 4096, 4096, dtype=torch.bool)
     edges[0, 596] = True  # the worst of a thousand places for an uncompensated sum
-    graph = Graph.from_dense(edges)
-    with use_backend("kernel"):
-        assert_accurate(algebraic_connectivity(graph).cpu(), torch.ones(1).double())
+    assert_accurate(solve(edges), torch.ones(1).double())
+
+
+@pytest.mark.parametrize("solve", ["cpu_kernel"], indirect=True)
+def test_a_graph_too_dense_for_the_lists_of_a_cpu(solve):
+    edges = torch.rand(1, 1100, 1100) < 0.9
+    assert_accurate(solve(edges), second_eigenvalue(edges))

@@ -18,6 +18,7 @@ from slotfuse.testing.graph import (
     make_field,
 )
 
+pytestmark = pytest.mark.graph_ops
 each_op = pytest.mark.parametrize(
     "case", [LAPLACIAN_APPLY, TOTAL_VARIATION, SYNCHRONY], ids=lambda case: case.name
 )

@@ -9,6 +9,8 @@ import slotfuse
 from slotfuse import Graph
 from slotfuse.testing.graph import undirected
 
+pytestmark = pytest.mark.graph_ops
+
 
 @pytest.fixture
 def edges(device):

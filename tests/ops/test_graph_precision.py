@@ -1,5 +1,6 @@
 """The graph ops on inputs of extreme size, under the TF32 flag, and in forward mode."""
 
+import operator
 from functools import partial
 
 import pytest
@@ -12,7 +13,8 @@ from slotfuse.reference.connectivity import by_squaring
 from slotfuse.testing import all_cases, as_tuple, assert_close, case_named
 from slotfuse.testing.graph import second_eigenvalue
 
-GRAPH_CASES = [case for case in all_cases() if case.toolkit == "cuda"]
+pytestmark = pytest.mark.graph_ops
+GRAPH_CASES = [case for case in all_cases() if case.toolkit == "extension"]
 
 
 def extremes(*exponents):
@@ -103,15 +105,16 @@ def test_the_fallbacks_ignore_the_tf32_flag(case, tf32, device):
 def test_connectivity_by_squaring_ignores_the_tf32_flag(tf32, device):
     edges = torch.rand(2, 40, 40, device=device) < 0.2
     graph = Graph.from_dense(edges)
-    actual = by_squaring(graph.bits, graph.degrees).cpu().double()
+    actual = by_squaring(graph.bits, graph.degrees, graph.degrees >= 0).cpu().double()
     torch.testing.assert_close(actual, second_eigenvalue(edges), rtol=0, atol=1e-5)
 
 
+@use_backend("reference")
 def test_compiled_neighbours_ignore_a_tf32_flag_that_is_set_later():
     products, features = [], torch.randn(1, 9, 3)
 
     def record(graph, inputs):
-        matmuls = [node for node in graph.graph.nodes if node.name.startswith("matmul")]
+        matmuls = [node for node in graph.graph.nodes if node.target is operator.matmul]
         products.extend(node.meta["example_value"].dtype for node in matmuls)
         return graph
 

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from slotfuse import algebraic_connectivity, knn, knn_graph, use_backend
 from slotfuse.testing.graph import KNN, joined, make_features, nearest
 
+pytestmark = pytest.mark.graph_ops
+
 
 def check(features, k, device):
     expected = nearest(features.double(), k)
@@ -101,7 +103,7 @@ def test_bad_input(op, shape, k, error, message):
         op(torch.zeros(shape), k)
 
 
-def test_more_neighbours_than_the_kernel_takes(device):
+def test_more_neighbours_than_the_cuda_kernel_takes(cuda_sources, device):
     inputs = KNN.inputs(device, B=1, J=131, k=129)
     with use_backend("kernel"), pytest.raises(RuntimeError, match="k up to 128"):
         knn(**inputs)
@@ -120,3 +122,25 @@ def test_the_largest_promised_sizes(F, k, backend, device):
     torch.testing.assert_close(
         cosines.gather(1, indices), cosines.topk(k).values, rtol=0, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_the_fallback_makes_nothing_larger_than_a_tile_or_its_result(metric, monkeypatch):
+    sizes = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.nbytes if torch.is_tensor(result) else 0)
+            return result
+
+    monkeypatch.setattr("slotfuse.reference.graph._CPU_TILE", 2**15)
+    with use_backend("reference"), Watch():
+        graph = knn_graph(torch.randn(1, 1024, 2), 4, metric=metric)
+    assert max(sizes) == graph.bits.nbytes
+
+
+def test_too_many_nodes_for_a_graph_are_refused_before_any_work():
+    features = torch.zeros(1, 1, 3).expand(1, 65_537, 3)
+    with pytest.raises(ValueError, match=r"at most 65536, got 65537; slotfuse\.knn finds"):
+        knn_graph(features, 4)

@@ -5,7 +5,7 @@ import os
 import platform
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib import import_module
@@ -18,11 +18,11 @@ import torch
 from slotfuse import __version__
 from slotfuse.backend import Toolkit, triton_toolkit, use_backend
 from slotfuse.cli.environment import chosen_backend, describe_device
-from slotfuse.extension import cuda_toolkit
+from slotfuse.extension import extension_toolkit, load_cpu_kernels
 from slotfuse.testing import Case, all_cases, case_named
 from slotfuse.training.world import pick_device
 
-TOOLKITS: dict[str, Toolkit] = {"triton": triton_toolkit, "cuda": cuda_toolkit}
+TOOLKITS: dict[str, Toolkit] = {"triton": triton_toolkit, "extension": extension_toolkit}
 _MOST_WORKERS = 8
 _GPU_BYTES_PER_WORKER = 2**30
 
@@ -151,19 +151,29 @@ def _environment(device: torch.device) -> dict[str, str]:
         "torch": f"{torch.__version__}, {cuda}",
         "triton": _version("triton") or "not installed",
         "numpy": _version("numpy") or "not installed",
-        "extension": _extension(),
+        "extension": f"for GPUs: {_cuda_extension()}; for CPUs: {_cpu_extension()}",
         "device": describe_device(device),
     }
 
 
-def _extension() -> str:
+def _cuda_extension() -> str:
+    return _why_not(lambda: import_module("slotfuse._cuda")) or "built"
+
+
+def _cpu_extension() -> str:
+    if reason := _why_not(load_cpu_kernels):
+        return reason
+    return f"built, using {load_cpu_kernels().__name__.rpartition('_')[2]} instructions"
+
+
+def _why_not(load: Callable[[], object]) -> str | None:
     try:
-        import_module("slotfuse._cuda")
+        load()
     except ModuleNotFoundError:
         return "not built"
     except ImportError as error:
         return f"built, but cannot be loaded: {error}"
-    return "built"
+    return None
 
 
 def _version(package: str) -> str | None:

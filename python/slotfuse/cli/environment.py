@@ -2,7 +2,7 @@
 
 import torch
 
-from slotfuse.backend import Toolkit, current_backend, gpu_obstacle
+from slotfuse.backend import Toolkit, current_backend, gpu_obstacle, triton_toolkit
 
 
 def describe_device(device: torch.device) -> str:
@@ -18,11 +18,10 @@ def chosen_backend(toolkit: Toolkit, device: torch.device) -> tuple[str, str]:
     backend = current_backend()
     if backend == "reference":
         return "reference", "SLOTFUSE_BACKEND asks for it"
-    if backend == "auto" and device.type != "cuda":
+    if backend == "auto" and toolkit is triton_toolkit and device.type != "cuda":
         return "reference", str(gpu_obstacle(device))
     if obstacle := toolkit(device):
         return "reference" if backend == "auto" else "none", obstacle
-    return (
-        "kernel",
-        "SLOTFUSE_BACKEND asks for it" if backend == "kernel" else "it runs on this GPU",
-    )
+    if backend == "kernel":
+        return "kernel", "SLOTFUSE_BACKEND asks for it"
+    return "kernel", f"it runs on this {'GPU' if device.type == 'cuda' else 'CPU'}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slotfuse.backend import Toolkit, gpu_obstacle, triton_toolkit
 from slotfuse.cli.environment import chosen_backend, describe_device
-from slotfuse.extension import cuda_toolkit
+from slotfuse.extension import extension_toolkit
 from slotfuse.out_of_memory import is_out_of_memory
 from slotfuse.training.loop import Diverged, checked_held_out_loss, train
 from slotfuse.training.recipes import RECIPES
@@ -133,7 +133,7 @@ def _summary(run: Run, options: Namespace) -> dict[str, str]:
 def _backends(run: Run) -> str:
     toolkits: dict[str, Toolkit] = {"Triton kernels": triton_toolkit}
     if run.recipe.uses_graph_ops:
-        toolkits["the CUDA extension"] = cuda_toolkit
+        toolkits["the graph kernels"] = extension_toolkit
     described = []
     for name, toolkit in toolkits.items():
         backend, reason = chosen_backend(toolkit, run.world.device)

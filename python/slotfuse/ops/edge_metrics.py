@@ -1,13 +1,14 @@
 """`total_variation` and `synchrony`: means over the edges of a graph."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from slotfuse.backend import takes_kernel
-from slotfuse.extension import cuda_toolkit, launch
-from slotfuse.ops.graph import Graph, graph_arguments
-from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.extension import extension_toolkit, launch
+from slotfuse.ops.graph import Graph, graph_arguments, without_padding
+from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward, plain_gradient
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import edge_metrics as reference
 
@@ -27,7 +28,8 @@ def total_variation(graph: Graph, x: Tensor) -> Tensor:
         ``[B]`` in the dtype of `x`.
     """
     graph_arguments("total_variation", graph).tensor("x", x, "B J F")
-    if takes_kernel("total_variation", x, toolkit=cuda_toolkit):
+    x = without_padding(graph, x)
+    if takes_kernel("total_variation", x, toolkit=extension_toolkit):
         return _variation(graph.bits, graph.degrees, x)[0]
     return reference.total_variation(graph.bits, graph.degrees, x)
 
@@ -47,7 +49,8 @@ def synchrony(graph: Graph, x: Tensor) -> Tensor:
         ``[B]`` in the dtype of `x`.
     """
     graph_arguments("synchrony", graph).tensor("x", x, "B J F")
-    if takes_kernel("synchrony", x, toolkit=cuda_toolkit):
+    x = without_padding(graph, x)
+    if takes_kernel("synchrony", x, toolkit=extension_toolkit):
         return _synchrony(graph.bits, graph.degrees, x)[0]
     return reference.synchrony(graph.bits, graph.degrees, x)
 
@@ -65,10 +68,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _variation_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     bits, degrees, x, terms = ctx.saved_tensors
+    if needs_plain_backward(d_mean):
+        return (
+            None,
+            None,
+            plain_gradient(partial(reference.total_variation, bits, degrees), x, d_mean),
+        )
     return None, None, _variation_backward(bits, degrees, x, terms, d_mean)
 
 
-@kernel_op("total_variation", save=_save, backward=_variation_gradients)
+@kernel_op("total_variation", save=_save, backward=_variation_gradients, any_order=True)
 def _variation(bits: Tensor, degrees: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     mean, terms = x.new_empty(x.shape[:1]), _new_wide(x, 1)
     if holds_data(mean):
@@ -88,10 +97,12 @@ def _variation_backward(
 
 def _synchrony_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     bits, degrees, x, inverse_norms, row_sums, terms = ctx.saved_tensors
+    if needs_plain_backward(d_mean):
+        return None, None, plain_gradient(partial(reference.synchrony, bits, degrees), x, d_mean)
     return None, None, _synchrony_backward(bits, degrees, x, inverse_norms, row_sums, terms, d_mean)
 
 
-@kernel_op("synchrony", save=_save, backward=_synchrony_gradients)
+@kernel_op("synchrony", save=_save, backward=_synchrony_gradients, any_order=True)
 def _synchrony(bits: Tensor, degrees: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mean, terms = x.new_empty(x.shape[:1]), _new_wide(x, 1)
     inverse_norms, row_sums = _new_wide(x, 2), _new_wide(x, 2)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from slotfuse.extension import launch
 from slotfuse.ops.arguments import Arguments
-from slotfuse.ops.graph import Graph
-from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.ops.graph import Graph, check_node_count
+from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward
 from slotfuse.ops.knn import check_neighbours, takes_knn_kernel, unit_workspace
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import field as reference
@@ -38,6 +38,7 @@ def evolve_field(
     check.tensor("drives", drives, "T B J F")
     check.at_least(1, "T")
     check_neighbours(check, k)
+    check_node_count("evolve_field", check["J"])
 
     wide = wide_dtype(carried, drives)
     arguments = carried.to(wide), drives.to(wide), retention, alpha, k
@@ -58,11 +59,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _gradients(ctx: Any, d_fields: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    d_drives = _backward(d_fields, *ctx.saved_tensors, *ctx.options)
+    if needs_plain_backward(d_fields):
+        bits, degrees = ctx.saved_tensors
+        d_drives = reference.evolve_field_backward(d_fields, bits, degrees, *ctx.options[:2])
+    else:
+        d_drives = _backward(d_fields, *ctx.saved_tensors, *ctx.options)
     return d_drives[0].clone(), d_drives, None, None, None, None
 
 
-@kernel_op("evolve_field", save=_save, backward=_gradients)
+@kernel_op("evolve_field", save=_save, backward=_gradients, any_order=True)
 def _forward(
     carried: Tensor, drives: Tensor, retention: float, alpha: float, k: int, on_kernel: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

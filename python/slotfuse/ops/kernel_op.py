@@ -30,12 +30,26 @@ def holds_data(output: Tensor) -> bool:
     return type(output) is Tensor and not output.is_meta
 
 
+def needs_plain_backward(gradient: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated or batched, which no kernel serves."""
+    return torch.is_grad_enabled() or is_batched_gradient(gradient)
+
+
+def plain_gradient(reference: Callable[[Tensor], Tensor], x: Tensor, d_output: Tensor) -> Tensor:
+    """The gradient of `x`, by running `reference` on it again."""
+    differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = x.view_as(x)  # or the hooks of x would run once more
+        return torch.autograd.grad(reference(x), x, d_output, create_graph=differentiated)[0]
+
+
 def kernel_op(
     name: str,
     *,
     save: Save | None = None,
     backward: Backward | None = None,
     adds_to: tuple[str, ...] = (),
+    any_order: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function that allocates outputs and launches kernels into ``slotfuse::<name>``.
 
@@ -45,7 +59,8 @@ def kernel_op(
 
     ``save(ctx, inputs, output)`` and ``backward(ctx, *gradients)`` are those of an autograd
     Function. The gradient of an unused output arrives as None, but never all of them at once.
-    `backward` launches through another kernel op.
+    `backward` launches through another kernel op. A pass that `needs_plain_backward` is refused,
+    unless `any_order` says that `backward` serves that too.
 
     Eager calls skip the dispatcher, and those that repeat are replayed from a plan. So what the
     function does must follow from its arguments' layouts and options; see `slotfuse.plans`.
@@ -58,7 +73,7 @@ def kernel_op(
         registered.register_fake(launch)
         tracked = untracked = planned(launch)
         if save is not None and backward is not None:
-            tracked = _attach_autograd(name, untracked, registered, save, backward)
+            tracked = _attach_autograd(name, untracked, registered, save, backward, any_order)
 
         @wraps(launch)
         def call(*args: Any) -> R:
@@ -78,7 +93,12 @@ def kernel_op(
 
 
 def _attach_autograd(
-    name: str, launch: Callable[..., R], registered: Any, save: Save, backward: Backward
+    name: str,
+    launch: Callable[..., R],
+    registered: Any,
+    save: Save,
+    backward: Backward,
+    any_order: bool,
 ) -> Callable[..., R]:
     """Register the derivative of the op, and return the same thing as an autograd Function."""
 
@@ -92,7 +112,7 @@ def _attach_autograd(
                 break
         else:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled() or is_batched_gradient(given):
+        if not any_order and needs_plain_backward(given):
             raise RuntimeError(
                 f"{name}: the kernel has no second derivative and takes no batched gradients; "
                 "run the forward pass under slotfuse.use_backend('reference')"

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from slotfuse.backend import takes_kernel
-from slotfuse.extension import cuda_toolkit, launch
+from slotfuse.extension import extension_toolkit, launch
 from slotfuse.ops.arguments import Arguments
-from slotfuse.ops.graph import Graph, graph_arguments
-from slotfuse.ops.kernel_op import holds_data, kernel_op
+from slotfuse.ops.graph import Graph, graph_arguments, without_padding
+from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward, plain_gradient
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import laplacian as reference
 
@@ -28,7 +28,7 @@ def normalized_laplacian(adjacency: Tensor) -> Tensor:
     """
     check = Arguments("normalized_laplacian")
     check.tensor("adjacency", adjacency, "B J J")
-    if takes_kernel("normalized_laplacian", adjacency, toolkit=cuda_toolkit):
+    if takes_kernel("normalized_laplacian", adjacency, toolkit=extension_toolkit):
         return _dense(adjacency)[0]
     return reference.normalized_laplacian(adjacency)
 
@@ -45,10 +45,11 @@ def laplacian_apply(graph: Graph, x: Tensor) -> Tensor:
         x: ``[B, J, F]``.
 
     Returns:
-        ``[B, J, F]`` in the dtype of `x`.
+        ``[B, J, F]`` in the dtype of `x`, with zeros for padding.
     """
     graph_arguments("laplacian_apply", graph).tensor("x", x, "B J F")
-    if takes_kernel("laplacian_apply", x, toolkit=cuda_toolkit):
+    x = without_padding(graph, x)
+    if takes_kernel("laplacian_apply", x, toolkit=extension_toolkit):
         return _apply(graph.bits, graph.degrees, x)
     return reference.laplacian_apply(graph.bits, graph.degrees, x)
 
@@ -60,10 +61,12 @@ def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _dense_gradients(ctx: Any, d_laplacian: Tensor, _: None) -> tuple[Tensor]:
     adjacency, scales = ctx.saved_tensors
+    if needs_plain_backward(d_laplacian):
+        return (plain_gradient(reference.normalized_laplacian, adjacency, d_laplacian),)
     return (_dense_backward(adjacency, scales, d_laplacian),)
 
 
-@kernel_op("normalized_laplacian", save=_save_dense, backward=_dense_gradients)
+@kernel_op("normalized_laplacian", save=_save_dense, backward=_dense_gradients, any_order=True)
 def _dense(adjacency: Tensor) -> tuple[Tensor, Tensor]:
     laplacian = adjacency.new_empty(adjacency.shape)
     scales = adjacency.new_empty(adjacency.shape[:2], dtype=wide_dtype(adjacency))
@@ -87,10 +90,11 @@ def _save_graph(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _apply_gradients(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     bits, degrees = ctx.saved_tensors
-    return None, None, _apply(bits, degrees, d_y)  # L is symmetric
+    apply = reference.laplacian_apply if needs_plain_backward(d_y) else _apply
+    return None, None, apply(bits, degrees, d_y)  # L is symmetric
 
 
-@kernel_op("laplacian_apply", save=_save_graph, backward=_apply_gradients)
+@kernel_op("laplacian_apply", save=_save_graph, backward=_apply_gradients, any_order=True)
 def _apply(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     y = x.new_empty(x.shape)
     if holds_data(y):

@@ -1,13 +1,15 @@
 """References for `total_variation` and `synchrony`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from slotfuse.backend import can_read
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.graph import by_rows, neighbour_sum, unit_rows, unpack
-from slotfuse.torch_internals import in_dispatch_mode, in_forward_mode, in_function_transform
+from slotfuse.torch_internals import in_forward_mode
 
 
 def total_variation(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
@@ -31,32 +33,54 @@ def _terms(degrees: Tensor) -> Tensor:
 class _Offsets(NamedTuple):
     """``x_i - x_j`` as ``size * scaled``, so that no square overflows or underflows."""
 
-    size: Tensor | float  # [B, rows, J], a power of two near the largest of the features
-    scaled: Tensor  # [B, rows, F, J]
-    squared: Tensor  # [B, rows, J], the squared length of `scaled`
-    apart: Tensor  # [B, rows, J], whether i and j are joined and do not coincide
+    size: Tensor | float  # [..., 1, n], a power of two near the largest of the features
+    scaled: Tensor  # [..., F, n]
+    squared: Tensor  # [..., 1, n], the squared length of `scaled`
+    apart: Tensor  # [..., 1, n], whether i and j are joined and do not coincide
+
+    def lengths(self) -> Tensor:
+        return (self.size * self.squared.where(self.apart, 1).sqrt()).where(self.apart, 0)
+
+    def directions(self) -> Tensor:
+        return self.scaled * self.squared.where(self.apart, torch.inf).rsqrt()
 
 
-def _offsets(bits: Tensor, x: Tensor, rows: slice, rescale: bool) -> _Offsets:
-    # Expanding the square instead would cancel.
-    scaled = x[:, rows, :, None] - x.mT.contiguous()[:, None]
+def _offsets(differences: Tensor, joined: Tensor | bool, rescale: bool) -> _Offsets:
     size: Tensor | float = 1.0
     if rescale:
-        peak = scaled.detach().abs().amax(2).clamp_min(torch.finfo(x.dtype).tiny)
-        size = peak.log2().floor().exp2()
-        scaled = scaled / size[:, :, None]
-    squared = scaled.square().sum(2)
-    apart = unpack(bits[:, rows], x.shape[1], torch.bool) & (squared != 0)
-    return _Offsets(size, scaled, squared, apart)
+        peak = differences.detach().abs().amax(-2, keepdim=True)
+        size = peak.clamp_min(torch.finfo(peak.dtype).tiny).log2().floor().exp2()
+        differences = differences / size
+    squared = differences.square().sum(-2, keepdim=True)
+    return _Offsets(size, differences, squared, (squared != 0) & joined)
 
 
-def _may_be_extreme(x: Tensor) -> bool:
-    """Rescaling doubles the cost, so look whether it is needed wherever looking is free."""
-    traced = torch.compiler.is_compiling() or in_function_transform() or in_dispatch_mode()
-    if traced or torch.jit.is_tracing() or not x.is_cpu:
-        return True
+def _sum_over_edges(term: Callable[[_Offsets], Tensor], bits: Tensor, x: Tensor) -> Tensor:
+    """``sum_j A_ij term(x_i - x_j)``, as ``[B, J, ...]``. Expanding the square would cancel."""
+    nodes, width = x.shape[1:]
+
+    def over_all_pairs(graphs: slice, rows: slice) -> Tensor:
+        differences = x[graphs, rows, :, None] - x[graphs].mT.contiguous()[:, None]
+        joined = unpack(bits[graphs, rows], nodes, torch.bool)[:, :, None]
+        return term(_offsets(differences, joined, rescale=True)).sum(-1)
+
+    # Listing the edges, and seeing whether they need rescaling, would make a GPU or a tracer wait.
+    if not can_read(x):
+        return by_rows(over_all_pairs, x, nodes * width)
     magnitude = x.detach().abs()
-    return bool(((magnitude > 2.0**50) | ((magnitude < 2.0**-35) & (magnitude != 0))).any())
+    rescale = bool(((magnitude > 2.0**50) | ((magnitude < 2.0**-35) & (magnitude != 0))).any())
+
+    def over_edges(graphs: slice, rows: slice) -> Tensor:
+        own, others = x[graphs, rows], x[graphs].flatten(0, 1)
+        i, j = unpack(bits[graphs, rows], nodes, torch.bool).flatten(0, 1).nonzero().unbind(1)
+        j = j + (torch.arange(len(others), device=x.device) // own.shape[1] * nodes)[i]
+        differences = own.flatten(0, 1).index_select(0, i) - others.index_select(0, j)
+        terms = term(_offsets(differences[..., None], True, rescale))[..., 0]
+        sums = terms.new_zeros((own.shape[0] * own.shape[1], terms.shape[1]))
+        return sums.scatter_add(0, i[:, None].expand_as(terms), terms).unflatten(0, own.shape[:2])
+
+    # A tile is sized for an eighth of all pairs. A denser one takes up to eight times the memory.
+    return by_rows(over_edges, x, nodes * max(width // 8, 1))
 
 
 class _MeanDistance(torch.autograd.Function):
@@ -66,13 +90,7 @@ class _MeanDistance(torch.autograd.Function):
 
     @staticmethod
     def forward(bits: Tensor, terms: Tensor, x: Tensor) -> Tensor:
-        rescale = _may_be_extreme(x)
-
-        def tile(graphs: slice, rows: slice) -> Tensor:
-            size, _, squared, apart = _offsets(bits[graphs], x[graphs], rows, rescale)
-            return (size * squared.where(apart, 1).sqrt()).where(apart, 0).sum(-1)
-
-        return (by_rows(tile, x, x.shape[1] * x.shape[2]) / terms[:, None]).sum(-1)
+        return (_sum_over_edges(_Offsets.lengths, bits, x)[..., 0] / terms[:, None]).sum(-1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -81,11 +99,5 @@ class _MeanDistance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_mean: Tensor) -> tuple[None, None, Tensor]:
         bits, terms, x = ctx.saved_tensors
-        rescale = _may_be_extreme(x)
-
-        def tile(graphs: slice, rows: slice) -> Tensor:
-            _, scaled, squared, apart = _offsets(bits[graphs], x[graphs], rows, rescale)
-            return (scaled * squared.where(apart, torch.inf).rsqrt()[:, :, None]).sum(-1)
-
-        directions = by_rows(tile, x, x.shape[1] * x.shape[2])
+        directions = _sum_over_edges(_Offsets.directions, bits, x)
         return None, None, (2 * d_mean / terms)[:, None, None] * directions

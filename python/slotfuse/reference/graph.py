@@ -1,18 +1,23 @@
 """References for `Graph`, and the tiling that keeps the graph references' memory bounded."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from slotfuse.backend import can_read
 from slotfuse.precision import without_autocast
 from slotfuse.torch_internals import constant_under_compile, in_forward_mode, in_function_transform
 
 WORD_BITS = 32
+_WORD_SHIFT = 5
 DEGREE_EPS = 1e-8
 NORM_EPS = 1e-8
 _SAFE_TO_SQUARE = 2.0**12
+_EVERY_BYTE = 0x0101010101010101
+_ONE_BIT_A_BYTE = 0x8040201008040201 - 2**64
 
 # Elements in a tile's largest temporary: about a cache's worth, or enough to keep a GPU busy.
 _CPU_TILE = 2**19
@@ -36,6 +41,12 @@ def pack(edges: Tensor) -> Tensor:
 
 def unpack(bits: Tensor, nodes: int, dtype: torch.dtype) -> Tensor:
     """int32 ``[..., W]`` to zeros and ones ``[..., J]``."""
+    if can_read(bits) and bits.numel() and sys.byteorder == "little":
+        # Twice as fast, but tracers do not follow views of another dtype. Each byte is copied to
+        # all eight of an int64, and each of those keeps another bit.
+        spread = bits.contiguous().view(torch.uint8).long().mul_(_EVERY_BYTE)
+        flags = spread.bitwise_and_(_ONE_BIT_A_BYTE).view(torch.uint8).clamp_max_(1)[..., :nodes]
+        return (flags.view(dtype) if dtype == torch.bool else flags.to(dtype)).contiguous()
     shifts = torch.arange(WORD_BITS, dtype=torch.int32, device=bits.device)
     return ((bits[..., None] >> shifts).flatten(-2)[..., :nodes] & 1).to(dtype).contiguous()
 
@@ -59,6 +70,40 @@ def from_dense(adjacency: Tensor) -> tuple[Tensor, Tensor]:
     return both[..., :-1].contiguous(), both[..., -1].contiguous()
 
 
+def from_edges(graphs: Tensor, ends: Tensor, batch: int, nodes: int) -> tuple[Tensor, Tensor]:
+    """Bits and degrees from each edge's graph ``[E]`` and its ``ends [2, E]`` within that graph."""
+    pairs = (graphs * nodes + ends) * nodes + ends.flip(0)  # in both directions
+    pairs = pairs[:, ends[0] != ends[1]].unique()
+    rows, columns = pairs // nodes, pairs % nodes
+    bits = ends.new_zeros((batch, nodes, word_count(nodes)), dtype=torch.int32)
+    bits.view(-1).scatter_add_(0, rows * bits.shape[2] + columns // WORD_BITS, _bit_of(columns))
+    return bits, rows.bincount(minlength=batch * nodes).int().view(batch, nodes)
+
+
+def from_choices(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Bits and degrees that join each node to its ``chosen [B, J, k]``, except to itself.
+
+    The bits are added up, so each must come once: j gets the bit of i only if it did not choose i.
+    """
+    batch, nodes, _ = chosen.shape
+    words = word_count(nodes)
+    own = torch.arange(nodes, device=chosen.device)[:, None]
+    is_edge = (chosen != own).int()
+    bits = is_edge.new_zeros((batch, nodes, words))
+    bits.scatter_add_(2, chosen >> _WORD_SHIFT, _bit_of(chosen) * is_edge)
+
+    flat, mirrors = bits.flatten(1), (chosen * words + (own >> _WORD_SHIFT)).flatten(1)
+    is_mutual = flat.gather(1, mirrors).view(chosen.shape) >> (own.int() % WORD_BITS) & 1
+    is_new = is_edge - is_mutual
+    flat.scatter_add_(1, mirrors, (is_new * _bit_of(own)).flatten(1))
+    degrees = is_edge.sum(-1, dtype=torch.int32)
+    return bits, degrees.scatter_add_(1, chosen.flatten(1), is_new.flatten(1))
+
+
+def _bit_of(columns: Tensor) -> Tensor:
+    return 1 << (columns.int() & WORD_BITS - 1)
+
+
 def degree_scale(degrees: Tensor, dtype: torch.dtype) -> Tensor:
     """The diagonal of ``D^-1/2``. The gradient of `rsqrt` would cube it, and underflow."""
     return (degrees.to(dtype) + DEGREE_EPS).sqrt().reciprocal()
@@ -68,8 +113,10 @@ def unit_rows(x: Tensor, eps: float = NORM_EPS) -> Tensor:
     """``x / max(|x|, eps)``. Large rows are scaled down first, or their squares would overflow."""
     if x.shape[-1] == 0:
         return x
-    peak = x.detach().abs().amax(-1, keepdim=True)
-    return torch.nn.functional.normalize(x / peak.where(peak > _SAFE_TO_SQUARE, 1), dim=-1, eps=eps)
+    if not (can_read(x) and x.numel() and x.detach().abs().max().item() <= _SAFE_TO_SQUARE):
+        peak = x.detach().abs().amax(-1, keepdim=True)
+        x = x / peak.where(peak > _SAFE_TO_SQUARE, 1)
+    return torch.nn.functional.normalize(x, dim=-1, eps=eps)
 
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -118,13 +165,20 @@ def _in_steps(compute: Callable[[slice], Tensor], like: Tensor, dim: int, cost: 
     step = max(1, (_CPU_TILE if like.is_cpu else _ACCELERATOR_TILE) // max(1, cost))
     if like.shape[dim] <= step:
         return compute(slice(None))
-    starts = range(0, like.shape[dim], step)
-    return torch.cat([compute(slice(start, start + step)) for start in starts], dim)
+    # Small parts that were kept between the large temporaries would fragment the heap, until it
+    # held as much as the untiled computation.
+    first = compute(slice(step))
+    whole = first.new_empty((*first.shape[:dim], like.shape[dim], *first.shape[dim + 1 :]))
+    for start in range(0, like.shape[dim], step):
+        part = compute(slice(start, start + step)) if start else first
+        whole.narrow(dim, start, part.shape[dim]).copy_(part)
+    return whole
 
 
 def neighbour_sum(bits: Tensor, x: Tensor) -> Tensor:
     """``A @ x``. Forward-mode differentiation keeps nothing, so it follows the plain operators."""
-    return _NeighbourSum.forward(bits, x) if in_forward_mode() else _NeighbourSum.apply(bits, x)
+    plain = in_forward_mode() or (can_read(x) and not (x.requires_grad and torch.is_grad_enabled()))
+    return _NeighbourSum.forward(bits, x) if plain else _NeighbourSum.apply(bits, x)
 
 
 class _NeighbourSum(torch.autograd.Function):

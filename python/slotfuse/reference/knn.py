@@ -1,38 +1,77 @@
 """References for `knn` and `knn_graph`."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from slotfuse.backend import can_read
 from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import by_rows, exact_matmul, from_dense, unit_rows
-
-# Both rank below every cosine.
-_NAN_SCORE = -2.0
-_SELF_SCORE = -3.0
+from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows
 
 
-def knn(features: Tensor, k: int) -> Tensor:
-    unit = unit_rows(features.to(wide_dtype(features)))
-    index = torch.arange(features.shape[1], device=features.device)
+def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None) -> Tensor:
+    nodes, width = features.shape[1:]
+    points = features.to(wide_dtype(features))
+    if mask is not None:
+        points = points.where(mask[..., None], 0)
+    by_cosine = metric == "cosine"
+    points = unit_rows(points) if by_cosine else _rescaled(points)
+    columns = points.mT if by_cosine else points.mT.contiguous()
+    # As in csrc/rules.h, NaN and infinity rank last, before the node itself and padding.
+    last = torch.finfo(points.dtype).min
+    all_finite = can_read(points) and math.isfinite(points.sum())
+    index = torch.arange(nodes, device=features.device)
 
     def tile(graphs: slice, rows: slice) -> Tensor:
-        scores = exact_matmul(unit[graphs, rows], unit[graphs].mT).nan_to_num(_NAN_SCORE)
-        return _best(scores.masked_fill(index[rows, None] == index, _SELF_SCORE), index, k)
+        if by_cosine:
+            scores = exact_matmul(points[graphs, rows], columns[graphs])
+        else:  # a matrix product would cancel, far from the origin
+            scores = -(points[graphs, rows, :, None] - columns[graphs, None]).square().sum(2)
+        if not all_finite:
+            scores = scores.nan_to_num(last, last, last)
+        own = index[rows, None]
+        scores[:, index[: own.shape[0]], own[:, 0]] = scores.new_full((), -math.inf)
+        if mask is None:
+            return _best(scores, index, k)
+        best = _best(scores.where(mask[graphs, None], -math.inf), index, min(k, nodes))
+        best = best.where(mask[graphs].gather(1, best.flatten(1)).view(best.shape), own)
+        best = best.where(mask[graphs, rows, None], own)
+        return torch.cat([best, own.expand(best.shape[0], -1, k - best.shape[2])], -1)
 
-    return by_rows(tile, features, features.shape[1])
+    return by_rows(tile, features, nodes if by_cosine else nodes * width)
 
 
-def knn_graph(features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    batch, nodes, _ = features.shape
-    chosen = features.new_zeros((batch, nodes, nodes), dtype=torch.bool)
-    return from_dense(chosen.scatter(-1, knn(features, k), True))
+def knn_graph(
+    features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return from_choices(knn(features, k, metric, mask))
+
+
+def _rescaled(points: Tensor) -> Tensor:
+    """Each graph's points times a power of two, which is `point_scale` in csrc/rules.h."""
+    target, most = (480, 1000) if points.dtype == torch.float64 else (48, 120)
+    peak = points.abs().nan_to_num(0, 0).amax((1, 2), keepdim=True)
+    return points * (target - 1 - peak.log2().floor()).clamp_max(most).exp2()
 
 
 def _best(scores: Tensor, index: Tensor, k: int) -> Tensor:
     """Where the k highest scores of each row are, the lower index first among equals."""
+    if not can_read(scores) or k == scores.shape[-1]:
+        return _best_among_ties(scores, index, k)
+    # topk breaks ties as it likes, but few rows have any, and here it is free to look.
+    values, best = scores.topk(k + 1)
+    tied = (values[..., 1:] == values[..., :-1]).any(-1)
+    best = best[..., :k].contiguous()
+    if tied.any():
+        best[tied] = _best_among_ties(scores[tied], index, k)
+    return best
+
+
+def _best_among_ties(scores: Tensor, index: Tensor, k: int) -> Tensor:
     if scores.dtype == torch.float64:
         return scores.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
-    # topk is several times faster than a sort but breaks ties as it likes, so give it none: turn
+    # topk is several times faster than a sort, so give it no ties: turn
     # sign and magnitude into an integer of the same order, and put the index below its last bit.
     raw = scores.view(torch.int32)
     order = raw.sign() * (raw & 0x7FFFFFFF)

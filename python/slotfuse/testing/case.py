@@ -51,7 +51,7 @@ class Case:
     scales: Callable[[Inputs, Results], Results] = lambda inputs, expected: {}
     # Whether the output is instead one number for the batch, from products that follow autocast.
     is_loss: bool = False
-    toolkit: Literal["triton", "cuda"] = "triton"
+    toolkit: Literal["triton", "extension"] = "triton"
 
     def inputs(
         self, device: torch.device | str, dtype: torch.dtype = torch.float32, **sizes: Any

@@ -50,6 +50,6 @@ EVOLVE_FIELD = Case(
     tiny={"T": 3, "J": 6, "F": 4, "k": 2},
     awkward=({"T": 1}, {"J": 2, "k": 1}, {"B": 1, "T": 2, "J": 65, "F": 33, "k": 33}),
     tiles=({"T": 4, "J": 256, "F": 16, "k": 16},),
-    toolkit="cuda",
+    toolkit="extension",
 )
 CASES = [EVOLVE_FIELD]

@@ -8,18 +8,22 @@ from torch import Tensor
 
 import slotfuse
 from slotfuse import Graph
-from slotfuse.testing.case import Case, Inputs, randn
+from slotfuse.precision import wide_dtype
+from slotfuse.testing.case import Case, Inputs, exact_in_every_dtype, randn
 
 
-def nearest(features: Tensor, k: int) -> Tensor:
-    """int64 [B, J, k] by sorting each node's cosines."""
+def nearest(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None) -> Tensor:
+    """int64 [B, J, k] by sorting each node's scores. Its own index fills any ranks left."""
     indices = torch.empty(*features.shape[:2], k, dtype=torch.int64)
     for b, nodes in enumerate(features):
         unit = nodes / nodes.norm(dim=-1, keepdim=True).clamp_min(1e-8)
+        real = [True] * len(nodes) if mask is None else mask[b].tolist()
         for i in range(len(nodes)):
-            cosines = (unit[i] * unit).sum(-1).nan_to_num(-2).tolist()
-            others = [j for j in range(len(nodes)) if j != i]
-            indices[b, i] = torch.tensor(sorted(others, key=lambda j: -cosines[j])[:k])
+            terms = unit[i] * unit if metric == "cosine" else -(nodes[i] - nodes).square()
+            scores = terms.sum(-1).nan_to_num(-torch.inf, neginf=-torch.inf).tolist()
+            others = [j for j in range(len(nodes)) if j != i and real[i] and real[j]]
+            ranked = sorted(others, key=lambda j: -scores[j])
+            indices[b, i] = torch.tensor((ranked + [i] * k)[:k])
     return indices
 
 
@@ -71,13 +75,26 @@ def on_graph(op: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def dense_forms(graph: Graph) -> tuple[Tensor, Tensor, Tensor]:
-    return graph.adjacency(), graph.laplacian(), graph.degrees.long()
+def dense_forms(graph: Graph, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
+    return graph.adjacency(dtype), graph.laplacian(dtype), graph.degrees.long()
 
 
 def dense_definitions(edges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     adjacency = undirected(edges)
     return adjacency.double(), laplacian(adjacency.double()), adjacency.sum(-1)
+
+
+def cloud_forms(features: Tensor, k: int, mask: Tensor) -> tuple[Tensor, ...]:
+    graph = slotfuse.knn_graph(features, k, metric="euclidean", mask=mask)
+    return slotfuse.knn(features, k, metric="euclidean", mask=mask), *dense_forms(
+        graph, wide_dtype(features)
+    )
+
+
+def cloud_definitions(features: Tensor, k: int, mask: Tensor) -> tuple[Tensor, ...]:
+    indices = nearest(features, k, "euclidean", mask)
+    adjacency, laplacians, degrees = dense_definitions(joined(indices))
+    return indices, adjacency, laplacians * mask[..., None], degrees
 
 
 def make_features(B: int = 2, J: int = 37, F: int = 5, k: int = 4, ties: bool = False) -> Inputs:
@@ -86,6 +103,15 @@ def make_features(B: int = 2, J: int = 37, F: int = 5, k: int = 4, ties: bool = 
     while not ties and (unsure := near_ties(features, k)).any():
         features[unsure] = randn(int(unsure.sum()), F)
     return {"features": features, "k": k}
+
+
+def make_points(B: int = 2, J: int = 37, F: int = 5, k: int = 4) -> Inputs:
+    """Padded clouds on a lattice, where every dtype has the same distances and ties."""
+    return {
+        "features": exact_in_every_dtype(randn(B, J, F)),
+        "k": k,
+        "mask": torch.rand(B, J) < 0.8,
+    }
 
 
 def near_ties(features: Tensor, k: int, margin: float = 5e-7) -> Tensor:
@@ -124,9 +150,9 @@ def graph_case(
         op=op,
         definition=definition,
         make=make,
-        activations=tuple(name for name in inputs if name != "edges"),
+        activations=tuple(name for name in inputs if name not in ("edges", "mask")),
         batched=inputs,
-        toolkit="cuda",
+        toolkit="extension",
         **settings,
     )
 
@@ -151,10 +177,19 @@ FIELD: dict[str, Any] = {
 KNN = graph_case("knn", slotfuse.knn, nearest, make_features, "features", **NEIGHBOURS)
 KNN_GRAPH = graph_case(
     "knn_graph",
-    lambda features, k: dense_forms(slotfuse.knn_graph(features, k)),
+    lambda features, k: dense_forms(slotfuse.knn_graph(features, k), wide_dtype(features)),
     lambda features, k: dense_definitions(joined(nearest(features, k))),
     make_features,
     "features",
+    **NEIGHBOURS,
+)
+PADDED_CLOUDS = graph_case(
+    "knn_euclidean_padded",
+    cloud_forms,
+    cloud_definitions,
+    make_points,
+    "features",
+    "mask",
     **NEIGHBOURS,
 )
 FROM_DENSE = graph_case(
@@ -218,6 +253,7 @@ CONNECTIVITY = graph_case(
 CASES = [
     KNN,
     KNN_GRAPH,
+    PADDED_CLOUDS,
     FROM_DENSE,
     NORMALIZED_LAPLACIAN,
     LAPLACIAN_APPLY,
