@@ -25,6 +25,7 @@ import triton.language as tl
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype
+from slotfuse.triton_kernels.dropout import Dropout, dropout_of, dropped
 from slotfuse.triton_kernels.launch import (
     Constants,
     ceil_div,
@@ -73,6 +74,7 @@ class NormSettings(Constants):
 def _load_input(
     x: tl.tuple,
     residual: tl.tuple | None,
+    dropout: tl.tuple | None,
     rows: tl.tensor,
     n_rows: tl.tensor,
     cols: tl.tensor,
@@ -80,7 +82,7 @@ def _load_input(
     WIDE: tl.constexpr,
 ) -> tl.tensor:
     """What is normalised: `x`, or its sum with `residual`, rounded as the caller will get it."""
-    tile = load_tile(x, rows, n_rows, cols, D).to(WIDE)
+    tile = dropped(load_tile(x, rows, n_rows, cols, D).to(WIDE), dropout, rows, cols)
     if residual is not None:
         tile += load_tile(residual, rows, n_rows, cols, D).to(WIDE)
         if x[0].dtype == residual[0].dtype:
@@ -90,7 +92,12 @@ def _load_input(
 
 @triton.jit
 def _sum_blocks(
-    inputs: tl.tuple, factor: tl.tensor, D: tl.constexpr, COLS: tl.constexpr, WIDE: tl.constexpr
+    inputs: tl.tuple,
+    dropout: tl.tuple | None,
+    factor: tl.tensor,
+    D: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> tl.tuple:
     """The sums of `x^2` and of `x pull` over this program's row, with `x` times `factor`."""
     x, residual, weight, d_y = inputs
@@ -99,7 +106,7 @@ def _sum_blocks(
     squares, overlap = tl.zeros((1, COLS), WIDE), tl.zeros((1, COLS), WIDE)
     for block in range((D + COLS - 1) // COLS):
         cols = block * COLS + tl.arange(0, COLS)
-        tile = _load_input(x, residual, rows, row + 1, cols, D, WIDE) * factor
+        tile = _load_input(x, residual, dropout, rows, row + 1, cols, D, WIDE) * factor
         squares += tile * tile
         if d_y is not None:
             upstream = load_tile(d_y, rows, row + 1, cols, D).to(WIDE)
@@ -111,6 +118,7 @@ def _sum_blocks(
 def _row_sums_kernel(
     inputs: tl.tuple,
     sums_out: tl.tensor,
+    dropout: tl.tuple | None,
     eps: tl.float64,
     D: tl.constexpr,
     COLS: tl.constexpr,
@@ -118,10 +126,10 @@ def _row_sums_kernel(
 ) -> None:
     """`_row_sums` of one wide row, which is read twice only if its factor is not 1."""
     sums_out += 3 * tl.program_id(0).to(tl.int64)
-    squares, overlap = _sum_blocks(inputs, 1, D, COLS, WIDE)
+    squares, overlap = _sum_blocks(inputs, dropout, 1, D, COLS, WIDE)
     factor = range_factor(squares, D, eps)
     if factor != 1:
-        squares, overlap = _sum_blocks(inputs, factor, D, COLS, WIDE)
+        squares, overlap = _sum_blocks(inputs, dropout, factor, D, COLS, WIDE)
     tl.store(sums_out, factor)
     tl.store(sums_out + 1, squares)
     tl.store(sums_out + 2, overlap)
@@ -170,13 +178,14 @@ def _forward_kernel(
     sums: tl.tensor | None,
     y_out: tl.tuple,
     total_out: tl.tuple | None,
+    dropout: tl.tuple | None,
     n_rows: tl.tensor,
     eps: tl.float64,
     S: tl.constexpr,
 ) -> None:
     index, pieces = _place(S)
     rows = index * S.rows + tl.arange(0, S.rows)
-    tile = [_load_input(x, residual, rows, n_rows, cols, S.D, S.wide) for cols in pieces]  # [R, C]
+    tile = [_load_input(x, residual, dropout, rows, n_rows, cols, S.D, S.wide) for cols in pieces]
     gain = [load_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]
     if total_out is not None:
         for i in tl.static_range(S.pieces):
@@ -197,6 +206,7 @@ def _backward_kernel(
     d_x_out: tl.tuple,
     d_x_copy_out: tl.tuple | None,
     partials_out: tl.tensor | None,
+    dropout: tl.tuple | None,
     n_rows: tl.tensor,
     n_walkers: tl.tensor,
     eps: tl.float64,
@@ -226,6 +236,7 @@ def _backward_kernel(
                 d_x += passed[i].to(S.wide)
             store_tile(d_x_out, rows, n_rows, pieces[i], S.D, d_x)
             if d_x_copy_out is not None:
+                d_x = dropped(d_x, dropout, rows, pieces[i])
                 store_tile(d_x_copy_out, rows, n_rows, pieces[i], S.D, d_x)
             summed += (d_weight[i] + upstream[i] * (tile[i] * scale),)
         d_weight = summed
@@ -282,7 +293,12 @@ def _settings(
 
 
 def _sums_of_wide_rows(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, d_y: Tensor | None, eps: float
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    d_y: Tensor | None,
+    eps: float,
+    dropout: Dropout | None = None,
 ) -> Tensor:
     width, wide = x.shape[-1], wide_dtype(x, residual, weight)
     sums = x.new_empty((x.numel() // width, 3), dtype=wide)
@@ -292,6 +308,7 @@ def _sums_of_wide_rows(
         x.device,
         (row_view(x), row_view(residual), view(weight), row_view(d_y)),
         sums,
+        dropout,
         eps,
         D=width,
         COLS=_BLOCK,
@@ -308,8 +325,10 @@ def forward(
     eps: float,
     y: Tensor,
     total: Tensor | None,
+    seed: Tensor | None = None,
+    rate: float = 0.0,
 ) -> None:
-    width = x.shape[-1]
+    width, dropout = x.shape[-1], dropout_of(seed, rate)
     n_rows = x.numel() // width
     block = width if width <= _WIDEST_FORWARD else _BLOCK
     tiles, wide = _forward_tiles(block), wide_dtype(x, residual, weight)
@@ -321,9 +340,10 @@ def forward(
         row_view(x),
         row_view(residual),
         view(weight),
-        _sums_of_wide_rows(x, residual, weight, None, eps) if blocks > 1 else None,
+        _sums_of_wide_rows(x, residual, weight, None, eps, dropout) if blocks > 1 else None,
         (y, width, 1),
         None if total is None else (total, width, 1),
+        dropout,
         n_rows,
         eps,
         S=settings,
@@ -340,6 +360,8 @@ def backward(
     d_x: Tensor,
     d_x_copy: Tensor | None,
     d_weight: Tensor | None,
+    seed: Tensor | None = None,
+    rate: float = 0.0,
 ) -> None:
     width, wide = x.shape[-1], wide_dtype(x, weight)
     n_rows = x.numel() // width
@@ -363,6 +385,7 @@ def backward(
         (d_x, width, 1),
         None if d_x_copy is None else (d_x_copy, width, 1),
         partials,
+        dropout_of(seed, rate),
         n_rows,
         walkers,
         eps,

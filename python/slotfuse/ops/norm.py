@@ -45,6 +45,7 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    dropout: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """A residual connection and the norm that follows it, in one pass.
@@ -53,17 +54,43 @@ def add_rms_norm(
         x: ``[..., D]``, the output of a layer.
         residual: ``[..., D]``, the stream that it joins.
         weight, eps, out_dtype: as in `rms_norm`. ``y`` has the dtype of `x` by default.
+        dropout: the rate of a dropout that `x` goes through first. Pass 0 when not training. It
+            draws from PyTorch's generator for the device, as `F.dropout` does.
 
     Returns:
         ``y = rms_norm(x + residual)``, and ``x + residual`` in the dtype that PyTorch gives it.
     """
+    return seeded_add_rms_norm(x, residual, weight, eps, dropout, None, out_dtype)
+
+
+def draw_seeds(count: int, device: torch.device) -> Tensor:
+    """Seeds on the device are new in each replay of a graph, and repeat under a checkpoint."""
+    return torch.randint(2**62, (count,), device=device)
+
+
+def seeded_add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float | None,
+    dropout: float,
+    seed: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm` for a caller who may have drawn the kernel's `seed` along with others."""
     check = Arguments("add_rms_norm")
     out_dtype = _check(check, x, weight, out_dtype)
     check.tensor("residual", residual, "... D")
     eps = checked_eps(check.op, eps, x, residual)
-    if takes_kernel(check.op, x):
-        return _add_forward(x, residual, weight, eps, out_dtype)
-    return reference.add_rms_norm(x, residual, weight, eps, out_dtype)
+    if not isinstance(dropout, int | float):
+        raise TypeError(f"{check.op}: dropout must be a number, got {type(dropout).__name__}")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{check.op}: dropout must be in [0, 1], got {dropout}")
+    if not takes_kernel(check.op, x):
+        return reference.add_rms_norm(x, residual, weight, eps, dropout, out_dtype)
+    if dropout and seed is None:
+        seed = draw_seeds(1, x.device)
+    return _add_forward(x, residual, weight, eps, seed, float(dropout), out_dtype)
 
 
 def checked_eps(op: str, eps: float | None, *activations: Tensor) -> float:
@@ -90,7 +117,7 @@ def _check(
 
 class _Gradients(NamedTuple):
     d_x: Tensor
-    d_x_copy: Tensor | None  # the same in another dtype
+    d_x_copy: Tensor | None  # the same in another dtype, or through dropout
     d_weight: Tensor | None
 
 
@@ -107,30 +134,34 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     learns = weight is not None and ctx.needs_input_grad[1]
-    d_x, _, d_weight = _named(_backward(x, weight, d_y, None, ctx.eps, None, learns), False, learns)
+    found = _backward(x, weight, d_y, None, ctx.eps, None, 0.0, None, learns)
+    d_x, _, d_weight = _named(found, False, learns)
     return d_x, d_weight, None, None
 
 
 def _add_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, residual, weight, ctx.eps, _ = inputs
+    x, residual, weight, ctx.eps, seed, ctx.dropout, _ = inputs
     ctx.dtypes = x.dtype, residual.dtype
     _, total = output
-    ctx.save_for_backward(total, weight)
+    ctx.save_for_backward(total, weight, seed)
 
 
 def _add_gradients(
     ctx: Any, d_y: Tensor | None, d_total: Tensor | None
 ) -> tuple[Tensor | None, ...]:
+    total, weight, seed = ctx.saved_tensors
+    learns = weight is not None and ctx.needs_input_grad[2] and d_y is not None
+    if d_y is None and seed is None:
+        return d_total, d_total, *[None] * 5
     if d_y is None:
-        return d_total, d_total, None, None, None
-    total, weight = ctx.saved_tensors
-    learns = weight is not None and ctx.needs_input_grad[2]
-    # Both terms have the same gradient. A narrower term gets its copy from the same launch.
-    narrow = next((dtype for dtype in ctx.dtypes if dtype != total.dtype), None)
-    found = _backward(total, weight, d_y, d_total, ctx.eps, narrow, learns)
-    d_sum, d_narrow, d_weight = _named(found, narrow is not None, learns)
-    d_x, d_residual = [d_narrow if dtype == narrow else d_sum for dtype in ctx.dtypes]
-    return d_x, d_residual, d_weight, None, None
+        d_y = total.new_zeros(total.shape[-1]).expand_as(total)
+    # The same launch makes a second gradient for a term that was dropped, or that is narrower.
+    apart = [seed is not None or ctx.dtypes[0] != total.dtype]
+    apart.append(not apart[0] and ctx.dtypes[1] != total.dtype)
+    copy_dtype = ctx.dtypes[apart.index(True)] if any(apart) else None
+    found = _backward(total, weight, d_y, d_total, ctx.eps, seed, ctx.dropout, copy_dtype, learns)
+    d_sum, d_copy, d_weight = _named(found, any(apart), learns)
+    return *[d_copy if copied else d_sum for copied in apart], d_weight, *[None] * 4
 
 
 @kernel_op("rms_norm", save=_save, backward=_gradients)
@@ -145,14 +176,20 @@ def _forward(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtyp
 
 @kernel_op("add_rms_norm", save=_add_save, backward=_add_gradients)
 def _add_forward(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    seed: Tensor | None,
+    dropout: float,
+    out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     y = x.new_empty(x.shape, dtype=out_dtype)
     total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     if holds_data(y):
         from slotfuse.triton_kernels import norm
 
-        norm.forward(x, residual, weight, eps, y, total)
+        norm.forward(x, residual, weight, eps, y, total, seed, dropout)
     return y, total
 
 
@@ -163,6 +200,8 @@ def _backward(
     d_y: Tensor,
     d_stream: Tensor | None,
     eps: float,
+    seed: Tensor | None,
+    dropout: float,
     copy_dtype: torch.dtype | None,
     learns: bool,
 ) -> list[Tensor]:
@@ -173,5 +212,5 @@ def _backward(
     if holds_data(d_x):
         from slotfuse.triton_kernels import norm
 
-        norm.backward(x, weight, d_y, d_stream, eps, d_x, d_x_copy, d_weight)
+        norm.backward(x, weight, d_y, d_stream, eps, d_x, d_x_copy, d_weight, seed, dropout)
     return [gradient for gradient in (d_x, d_x_copy, d_weight) if gradient is not None]

@@ -1,6 +1,7 @@
 """Reference for `rms_norm` and `add_rms_norm`."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.backend import can_read
@@ -48,7 +49,12 @@ def _range_factor(x: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    dropout: float,
+    out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    total = x + residual
+    total = F.dropout(x, dropout) + residual
     return rms_norm(total, weight, eps, out_dtype), total
