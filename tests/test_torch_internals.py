@@ -119,6 +119,13 @@ def test_in_ddp_forward(group_of_one):
     assert seen == [True, False]
 
 
+def test_is_compiled():
+    layer = nn.Linear(1, 1)
+    assert not torch_internals.is_compiled(layer)
+    layer.compile(backend="eager")
+    assert torch_internals.is_compiled(layer)
+
+
 def test_is_parametrized():
     layer = nn.Linear(1, 1)
     assert not torch_internals.is_parametrized(layer)

@@ -29,7 +29,9 @@ Logits = tuple[Tensor, Tensor, Tensor | None]
 def _sigmoid(logits: tl.tensor) -> tl.tuple:
     """The sigmoid, and 1 - sigmoid without cancellation."""
     small = tl.exp(-tl.abs(logits))
-    return tl.where(logits < 0, small, 1) / (1 + small), tl.where(logits < 0, 1, small) / (1 + small)
+    return tl.where(logits < 0, small, 1) / (1 + small), tl.where(logits < 0, 1, small) / (
+        1 + small
+    )
 
 
 @triton.jit

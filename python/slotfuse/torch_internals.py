@@ -125,6 +125,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether ``module.compile()`` has been called."""
+    return module._compiled_call_impl is not None
+
+
 def is_parametrized(module: nn.Module) -> bool:
     """As `parametrize.is_parametrized`, which raises and catches an error for each plain module."""
     return "parametrizations" in module._modules

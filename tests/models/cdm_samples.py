@@ -39,6 +39,15 @@ def loss_from_logits(model, tokens, targets):
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten()) + aux_loss
 
 
+def uncached(model, prompt, max_new):
+    """Greedy generation by its definition, for one prompt."""
+    tokens = prompt[None]
+    for _ in range(max_new):
+        logits, _ = model(tokens[:, -model.cfg.max_len :])
+        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+    return tokens[0]
+
+
 def assert_same_loss(model, loss, other, other_loss, tolerance=1e-4):
     assert_close(loss, other_loss, tolerance, "loss")
     assert_all_close(gradients(model, loss), gradients(other, other_loss), tolerance)

@@ -8,6 +8,7 @@ from cdm_samples import (
     CHANGES,
     SIZES,
     Shapes,
+    add_bias,
     assert_same_loss,
     lora,
     loss_from_logits,
@@ -143,7 +144,7 @@ def test_a_block_runs_one_input_product_and_builds_no_slots():
         block(x)
     products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
     widths = [shape[1] for op, shape in fused.seen if op in products and shape[0] == 14]
-    assert widths == [2 * (24 + 12 + 12) + 5 + 1, 24, 24, 2 * 20, 24]
+    assert widths == [2 * (24 + 12 + 12) + 5 + 1, 24, 2 * 20, 24]
 
     lora(block, "slot_xattn.v_proj")
     with Shapes() as adapted:
@@ -152,6 +153,35 @@ def test_a_block_runs_one_input_product_and_builds_no_slots():
         block(x, return_slots=True)
     built = [(2, 7, 5, 24) in [shape for _, shape in run.seen] for run in (fused, adapted, asked)]
     assert built == [False, False, True]
+
+
+def products_of_weights(model):
+    with Shapes() as run:
+        model(random_tokens(2, 7))
+    return [
+        shape[0]
+        for op, shape in run.seen
+        if op is torch.ops.aten.bmm.default and shape[1:] == (24, 24)
+    ]
+
+
+@pytest.mark.parametrize(
+    "unlike",
+    [
+        lambda block: block.requires_grad_(False),
+        lambda block: setattr(block, "ffn", cdm.FFN(CDMConfigV2(**SIZES | {"d_ff": 7}))),
+        lambda block: add_bias(block, "self_attn.q_proj"),
+        lambda block: block.compile(backend="eager"),
+    ],
+)
+def test_blocks_are_prepared_at_once_only_if_they_are_alike(unlike):
+    model, (tokens, targets) = small_model(), random_tokens(2, 2, 6)
+    assert products_of_weights(model) == [2]
+    unlike(model.blocks[1])
+    assert products_of_weights(model) == [1, 1]
+    loss = model(tokens, targets=targets)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_same_loss(model, loss, model, model(tokens, targets=targets))
 
 
 def test_steps_equal_a_whole_pass(backend, device):
@@ -204,7 +234,7 @@ def test_rope_tables_survive_a_cast():
 
 
 @pytest.mark.parametrize("mode", [CheckpointImpl.REENTRANT, CheckpointImpl.NO_REENTRANT])
-def test_checkpointed_blocks(device, mode):
+def test_checkpointed_blocks_drop_the_same_elements(backend, device, mode):
     model = small_model(dropout=0.2).to(device)
     tokens, targets = random_tokens(2, 1, 9, device=device)
     offsets, results = torch.tensor([0, 4, 9], device=device), []

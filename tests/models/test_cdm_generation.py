@@ -1,6 +1,15 @@
 import pytest
 import torch
-from cdm_samples import hook, lora, override, parametrize, random_tokens, small_model, wrap
+from cdm_samples import (
+    hook,
+    lora,
+    override,
+    parametrize,
+    random_tokens,
+    small_model,
+    uncached,
+    wrap,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
@@ -8,15 +17,6 @@ from parity import recorded
 from replaying import ReplayedStep
 
 from slotfuse.models import cdm, decoding
-
-
-def uncached(model, prompt, max_new):
-    """Greedy generation by its definition, for one prompt."""
-    tokens = prompt[None]
-    for _ in range(max_new):
-        logits, _ = model(tokens[:, -model.cfg.max_len :])
-        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
-    return tokens[0]
 
 
 def lively_model():
@@ -146,7 +146,8 @@ def test_snapshots_hold_the_gates_of_the_step(device):
     model, prompt = lively_model().to(device), random_tokens(1, 3, device=device)
     text, snapshots = model.generate_with_slots(prompt, 6, Tokenizer(), temperature=0)
     tokens = uncached(model, prompt[0], 6)
-    gates = torch.stack(model.run_blocks(tokens[None])[1], 2)[0, 2:-1]  # [6, n_layers, K]
+    layers = [routing[0] for routing in model.run_blocks(tokens[None])[1]]
+    gates = torch.stack(layers, 2)[0, 2:-1]  # [6, n_layers, K]
     assert text == Tokenizer().decode(tokens.tolist())
     assert [name for name, _, _ in snapshots] == [f"<{token}>" for token in tokens[3:].tolist()]
     assert_close(torch.tensor([layers for _, layers, _ in snapshots]), gates)

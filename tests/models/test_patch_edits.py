@@ -8,6 +8,7 @@ from types import ModuleType
 
 import pytest
 import torch
+from cdm_samples import SIZES
 from judging import assert_close
 from patch_samples import (
     CDM,
@@ -396,8 +397,9 @@ def test_force_patches_what_passes_the_probe(edited, family, old, new, name, rea
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_the_probe_reaches_every_method_that_force_may_replace(family):
     ours = family.build(getattr(models, family.name))
+    parts = [*ours.modules(), *models.CDMLanguageModelV3(models.CDMConfigV3(**SIZES)).modules()]
     for kind in kinds_of(family.name):
-        module = next(part for part in ours.modules() if type(part) is kind.ours)
+        module = next(part for part in parts if type(part) is kind.ours)
         if "cos_cached" in kind.settings:
             module.cos_cached = torch.ones(1)
         for version in known_versions()[kind]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from slotfuse import slot_gates
 from slotfuse.testing import randn
-from slotfuse.testing.gates import GATES
+from slotfuse.testing.gates import GATES, RATED_GATES
 
 
 def one_winner(margin, eta, device):
@@ -19,6 +19,12 @@ def one_winner(margin, eta, device):
 @pytest.mark.parametrize(("margin", "eta"), [(7, 6), (14, 14), (0, -15), (0, 18)])
 def test_extreme_gates_keep_their_relative_accuracy(margin, eta, backend, device):
     GATES.check(one_winner(margin, eta, device))
+
+
+@pytest.mark.parametrize(("margin", "rate"), [(3, -20), (7, 3), (14, 12)])
+def test_extreme_rates_keep_their_relative_accuracy(margin, rate, backend, device):
+    rates = {"rate_logits": (randn(5) + rate).to(device, torch.float32)}
+    RATED_GATES.check(one_winner(margin, 14, device) | rates)
 
 
 def test_a_saturated_gate_is_floored_and_has_finite_gradients(backend, device):

@@ -20,12 +20,14 @@ FORMAT_VERSION = 2
 # A checkpoint must state every field of its config, except for those in these two tables.
 CONFIRMED_BY_WEIGHTS = {
     "CDMConfigV2": "vocab_size n_layers d_model n_heads n_kv_heads d_ff K max_len",
+    "CDMConfigV3": "vocab_size n_layers d_model n_heads n_kv_heads d_ff K max_len",
     "ConveyerConfig": "vocab_size n_layers d_model d_ff belt_size",
     "NTCfg": "vocab_size d r_gamma k",
 }
 """If the default of one of these is wrong, the weights do not fit."""
 WITHOUT_EFFECT = {
     "CDMConfigV2": "dropout",  # its authors always trained with the default, and do not save it
+    "CDMConfigV3": "dropout alpha_init",
     "ConveyerConfig": "gate_bias_init grad_checkpointing",
     "NTCfg": "nti_period",
 }

@@ -28,7 +28,7 @@ def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Linear, *, parts: boo
         if not isinstance(weight, Tensor) or weight.dim() != 1:
             return False
         kind = RMSNorm if isinstance(module, RMSNorm) else kind
-    if not runs_as(module, kind) or has_hooks(module):
+    if not runs_as(module, kind) or has_hooks(module) or type(module).__call__ is not kind.__call__:
         return False
     return is_plain_inside(module, kind) if parts else _keeps_methods(module, kind)
 

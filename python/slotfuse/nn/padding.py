@@ -59,7 +59,7 @@ def right_padded(
         if targets is None:
             return PaddedBatch(tokens, None, None, cu_seqlens, None)
         real = _up_to_last_target(targets, cu_seqlens)
-        return PaddedBatch(tokens.where(real, 0), targets, real, cu_seqlens, None)
+        return PaddedBatch(tokens * real, targets, real, cu_seqlens, None)
 
     marked = attention_mask != 0
     real_so_far = marked.cumsum(1)
@@ -78,10 +78,11 @@ def right_padded(
 
 def _up_to_last_target(targets: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """True where a token, or a later one of its row or document, has a target."""
-    length = targets.shape[1]
-    targets_before = F.pad((targets != IGNORE_INDEX).cumsum(1), (1, 0))  # [B, T + 1]
+    scored, length = targets != IGNORE_INDEX, targets.shape[1]
+    so_far = scored.cumsum(1)
     if cu_seqlens is None:
-        return targets_before[:, :-1] < targets_before[:, -1:]
+        return scored | (so_far < so_far[:, -1:])
+    targets_before = F.pad(so_far, (1, 0))  # [B, T + 1]
     ends = torch.cat([cu_seqlens.clamp(0, length), cu_seqlens.new_full((1,), length)]).long()
     own_end = ends[torch.searchsorted(ends, torch.arange(length, device=ends.device), right=True)]
     return targets_before[:, :-1] < targets_before[:, own_end]

@@ -43,21 +43,58 @@ def pack(
     `scale`, ``[in]`` or ``[sum(out), in]``, multiplies the stack. That folds in the weight of a
     norm that precedes the maps.
     """
-    widths = [weight.shape[0] for weight in weights]
-    stacked = weights[0] if len(weights) == 1 else torch.cat(list(weights))
+    return pack_layers([weights], [biases], scale)[0]
+
+
+def pack_layers(
+    weights: Sequence[Sequence[Tensor]],
+    biases: Sequence[Sequence[Tensor | None]],
+    scale: Tensor | None = None,
+) -> list[PackedLinear]:
+    """`pack` for each of several layers that are built alike, in the launches of one.
+
+    `scale` broadcasts to ``[layers, sum(out), in]``.
+    """
+    first, widths = weights[0][0], [weight.shape[0] for weight in weights[0]]
+    padding = -sum(widths) % COLUMN_ALIGNMENT.get(first.device.type, 1)
+    if len(widths) == 1 and scale is None and not padding and first.dtype == product_dtype(first):
+        as_given = zip(weights, biases, strict=True)
+        return [PackedLinear(own[0], bias[0] if bias else None, widths) for own, bias in as_given]
+
+    stacked = stack_layers(weights)
     if scale is not None:
         stacked = stacked * scale
     stacked = stacked.to(product_dtype(stacked))
-    padding = -sum(widths) % COLUMN_ALIGNMENT.get(stacked.device.type, 1)
     if padding:
-        stacked = F.pad(stacked, (0, 0, 0, padding))
+        stacked = torch.cat([stacked, stacked.new_zeros(len(weights), padding, first.shape[1])], 1)
 
-    given = [bias for bias in biases if bias is not None]
-    if not given:
-        return PackedLinear(stacked, None, widths)
-    zeros = given[0].new_zeros(stacked.shape[0])
-    parts = [zeros[:n] if bias is None else bias for bias, n in zip(biases, widths, strict=True)]
-    return PackedLinear(stacked, torch.cat([*parts, zeros[:padding]]).to(stacked.dtype), widths)
+    packed_biases: Sequence[Tensor | None] = [None] * len(weights)
+    if given := [bias for bias in biases[0] if bias is not None]:
+        zeros, sizes = given[0].new_zeros(stacked.shape[1]), [*widths, padding]
+        parts = [
+            [zeros[:n] if b is None else b for b, n in zip([*own, None], sizes, strict=True)]
+            for own in biases
+        ]
+        packed_biases = unstack_layers(stack_layers(parts).to(stacked.dtype))
+    layers = zip(unstack_layers(stacked), packed_biases, strict=True)
+    return [PackedLinear(weight, bias, widths) for weight, bias in layers]
+
+
+def stack_layers(layers: Sequence[Sequence[Tensor]]) -> Tensor:
+    """``[layers, rows, ...]``, with each layer's tensors end to end, in at most one copy."""
+    parts = [part for layer in layers for part in layer]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).unflatten(0, (len(layers), -1))
+
+
+def unstack_layers(stacked: Tensor) -> Sequence[Tensor]:
+    """``stacked.unbind()``, whose backward pass would copy even a single layer."""
+    return [stacked.squeeze(0)] if stacked.shape[0] == 1 else stacked.unbind()
+
+
+def pack_modules(layers: Sequence[Sequence[nn.Linear]]) -> list[PackedLinear]:
+    """`pack_layers` for plain modules."""
+    weights = [[linear.weight for linear in layer] for layer in layers]
+    return pack_layers(weights, [[linear.bias for linear in layer] for layer in layers])
 
 
 def fuse(*layers: nn.Linear) -> Projection:
@@ -67,5 +104,5 @@ def fuse(*layers: nn.Linear) -> Projection:
     call it as often as needed.
     """
     if all(is_plain(layer) for layer in layers):
-        return pack([layer.weight for layer in layers], [layer.bias for layer in layers])
+        return pack_modules([layers])[0]
     return lambda x: [layer(x) for layer in layers]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from slotfuse.backend import takes_kernel
@@ -64,11 +63,15 @@ def _gradients(
     d_gates: Tensor | None = None,
     d_route: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    return (*_backward(*ctx.saved_tensors, d_write, d_log_keep, d_gates, d_route), None)[:3]
+    route_logits, eta_logits, rate_logits = ctx.saved_tensors
+    found = _backward(route_logits, eta_logits, rate_logits, d_write, d_log_keep, d_gates, d_route)
+    return found[0], found[1], None if rate_logits is None else found[2]
 
 
 def _outputs(count: int, logits: tuple[Tensor, Tensor, Tensor | None]) -> Any:
-    outputs = [logits[0].new_empty(logits[0].shape, dtype=wide_dtype(*logits)) for _ in range(count)]
+    outputs = [
+        logits[0].new_empty(logits[0].shape, dtype=wide_dtype(*logits)) for _ in range(count)
+    ]
     if holds_data(outputs[0]):
         from slotfuse.triton_kernels import gates
 

@@ -1,4 +1,4 @@
-"""What differs between the three models: their sizes, and how each is built, scored and sampled."""
+"""What differs between the models: their sizes, and how each is built, scored and sampled."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from slotfuse.models.cdm import CDMConfigV2, CDMLanguageModelV2
+from slotfuse.models.cdm import CDMConfigV2, CDMConfigV3, CDMLanguageModelV2, CDMLanguageModelV3
+from slotfuse.models.cdm.model import CDMLanguageModel
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
 from slotfuse.models.decoding import Sampler
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
@@ -57,26 +58,34 @@ class Recipe(ABC, Generic[Model]):
         return ()
 
 
-class _CDM(Recipe[CDMLanguageModelV2]):
+class _CDM(Recipe[CDMLanguageModel]):
     name = "cdm"
-    load = CDMLanguageModelV2.from_checkpoint
+    load: Callable[[Path], CDMLanguageModel] = CDMLanguageModelV2.from_checkpoint
+    classes: tuple[type[CDMLanguageModel], type[CDMConfigV2]] = CDMLanguageModelV2, CDMConfigV2
     small = RunSettings("small", width=96, layers=2, steps=800, batch_size=16, seq_len=64, lr=5e-3)
     full = RunSettings("full", width=384, layers=8, steps=600, batch_size=32, seq_len=256, lr=1e-3)
 
-    def build(self, settings: RunSettings) -> CDMLanguageModelV2:
-        config = CDMConfigV2(**_trunk(settings), max_len=settings.seq_len)
+    def build(self, settings: RunSettings) -> CDMLanguageModel:
+        model_class, config_class = self.classes
+        config = config_class(**_trunk(settings), max_len=settings.seq_len)
         if settings.size == "small":
             config = replace(config, n_kv_heads=2, K=8, dropout=0.0)
-        return CDMLanguageModelV2(config)
+        return model_class(config)
 
-    def config(self, model: CDMLanguageModelV2) -> dict[str, Any]:
+    def config(self, model: CDMLanguageModel) -> dict[str, Any]:
         return asdict(model.cfg)
 
-    def logits(self, model: CDMLanguageModelV2, tokens: Tensor) -> Tensor:
+    def logits(self, model: CDMLanguageModel, tokens: Tensor) -> Tensor:
         return model(tokens)[0]
 
-    def shardable_blocks(self, model: CDMLanguageModelV2) -> Iterable[nn.Module]:
+    def shardable_blocks(self, model: CDMLanguageModel) -> Iterable[nn.Module]:
         return model.blocks
+
+
+class _CDMV3(_CDM):
+    name = "cdm-v3"
+    load = CDMLanguageModelV3.from_checkpoint
+    classes = CDMLanguageModelV3, CDMConfigV3
 
 
 class _Conveyer(Recipe[ConveyerDiffusionLM]):
@@ -151,7 +160,7 @@ class _NTransformer(Recipe[NTransformersModel]):
 
 
 RECIPES: dict[str, Recipe[Any]] = {
-    recipe.name: recipe for recipe in (_CDM(), _Conveyer(), _NTransformer())
+    recipe.name: recipe for recipe in (_CDM(), _CDMV3(), _Conveyer(), _NTransformer())
 }
 
 

@@ -69,7 +69,7 @@ class RoPE(Loadable):
 class GroupedHeads(nn.Module):
     """The four projections of an attention layer whose query heads share keys and values."""
 
-    fused_parts: ClassVar = {"q_proj": nn.Linear, "k_proj": nn.Linear, "v_proj": nn.Linear}
+    fused_parts: ClassVar = dict.fromkeys(["q_proj", "k_proj", "v_proj", "o_proj"], nn.Linear)
 
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()

@@ -35,3 +35,11 @@ class CDMConfigV2:
             )
         if not 0 <= self.dropout <= 1:
             raise ValueError(f"CDMConfigV2: dropout must be in [0, 1], got {self.dropout}")
+
+
+@dataclass
+class CDMConfigV3(CDMConfigV2):
+    """The authors' V4 and V5 are this model at other sizes."""
+
+    lbl_coeff: float = 0.01  # weight of each layer's load-balancing loss
+    alpha_init: float = 0.0  # the logit at which each slot's rate starts

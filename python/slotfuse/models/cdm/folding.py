@@ -1,68 +1,86 @@
-"""A block's input projections, rearranged so that it never builds its slots.
+"""The weights of blocks' two attention layers, rearranged so that a block needs two products.
 
 A slot is a weighted mean of its initial value and the tokens' writes, so an affine map commutes
-with the scan. The block can then project each token to a key and a value once, and scan those.
+with the scan. A block can then project each token to a key and a value once, and scan those.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import CausalSelfAttention
-from slotfuse.models.cdm.memory import CompetitiveDockingMemory, SlotCrossAttention
-from slotfuse.nn.projections import PackedLinear, pack, product_dtype
-from slotfuse.ops.norm import rms_norm
-from slotfuse.precision import without_autocast
+from slotfuse.models.cdm.memory import SlotCrossAttention, SlotMemory
+from slotfuse.nn.fusion import is_plain
+from slotfuse.nn.projections import PackedLinear, pack_layers, stack_layers, unstack_layers
+from slotfuse.precision import product_dtype, without_autocast
 
 
-class SlotInputs(NamedTuple):
-    """What each token brings to the slots, all ``[B, T, ...]``."""
+class FoldedWeights(NamedTuple):
+    """One block's three input norms, nine input projections and two output projections."""
 
-    q: Tensor
-    k: Tensor  # the key of what the token writes
-    v: Tensor
-    route_logits: Tensor
-    eta_logits: Tensor
-
-
-class FoldedInputs(NamedTuple):
-    """A block's three input norms and nine input projections, as one norm and one product."""
-
-    product: PackedLinear
-    eps: float | None
-    initial_slots: Sequence[Tensor]  # their keys and values
-
-    def project(self, x: Tensor) -> tuple[Sequence[Tensor], SlotInputs]:
-        """q, k and v for the attention over the tokens, and the inputs of the slots."""
-        q, k, v, *rest = self.product(rms_norm(x, None, self.eps, out_dtype=product_dtype(x)))
-        return (q, k, v), SlotInputs(*rest)
+    eps: float | None  # of one norm without a weight, which takes the place of the three
+    inputs: PackedLinear  # to q, k and v, those of the slots, and the logits of route and eta
+    output: Tensor  # [d_model, in], for both attention layers' results side by side
+    initial_slots: tuple[Tensor, Tensor]  # keys and values, [sequences, K, n_kv_heads * d_head]
 
 
-def fold_inputs(
-    attention: CausalSelfAttention,
-    recall: SlotCrossAttention,
-    memory: CompetitiveDockingMemory,
-    norms: Sequence[nn.RMSNorm],
-) -> FoldedInputs | None:
-    """Fold three plain modules and the norm before each.
+def can_fold(block: Any) -> bool:
+    """Whether all that `fold` reads is plain, and has the form that it assumes."""
+    attention, recall, memory, norms = block.self_attn, block.slot_xattn, block.cdm, _norms(block)
+    if not (
+        is_plain(attention, CausalSelfAttention)
+        and is_plain(recall, SlotCrossAttention)
+        and is_plain(memory, SlotMemory)
+        and not memory.has_own_rule()
+        and all(is_plain(norm, nn.RMSNorm) and norm.eps == norms[0].eps for norm in norms)
+    ):
+        return False
+    outputs = attention.o_proj, recall.o_proj
+    unbiased = memory.write_proj, recall.k_proj, recall.v_proj, *outputs
+    return outputs[0].in_features == outputs[1].in_features and all(
+        x.bias is None for x in unbiased
+    )
 
-    The result is None if the norms differ in `eps`, or if a bias lies between a write and its key.
-    """
-    chained = recall.k_proj, recall.v_proj, memory.write_proj
-    if any(norm.eps != norms[0].eps for norm in norms) or any(x.bias is not None for x in chained):
-        return None
 
-    read = torch.cat([recall.k_proj.weight, recall.v_proj.weight])
+def fold(blocks: Sequence[Any], sequences: int) -> list[FoldedWeights]:
+    """Fold blocks that are built alike, all at once, for a batch of so many `sequences`."""
+    read = stack_layers([(x.slot_xattn.k_proj.weight, x.slot_xattn.v_proj.weight) for x in blocks])
     with without_autocast(read):
-        written = (read @ memory.write_proj.weight).chunk(2)
-        initial_slots = F.linear(memory.slot_init, read).chunk(2, -1)
-    direct = [attention.q_proj, attention.k_proj, attention.v_proj, recall.q_proj]
-    gating = [memory.route, memory.eta]
-    weights = [*(layer.weight for layer in direct), *written, *(layer.weight for layer in gating)]
-    biases = [*(layer.bias for layer in direct), None, None, *(layer.bias for layer in gating)]
-    rows = [sum(w.shape[0] for w in fed) for fed in (weights[:3], weights[3:4], weights[4:])]
-    scale = torch.cat([norm.weight.expand(n, -1) for norm, n in zip(norms, rows, strict=True)])
-    return FoldedInputs(pack(weights, biases, scale), norms[0].eps, initial_slots)
+        written = read @ stack_layers([[x.cdm.write_proj.weight] for x in blocks])
+        initial = stack_layers([[x.cdm.slot_init] for x in blocks]) @ read.mT
+    # Expanded here, the initial slots' gradients are summed over the batch for all blocks at once.
+    keys, values = map(unstack_layers, initial[:, None].expand(-1, sequences, -1, -1).chunk(2, -1))
+    inputs, outputs = _inputs(blocks, unstack_layers(written)), _outputs(blocks)
+    return [
+        FoldedWeights(block.norm_sa.eps, inputs[i], outputs[i], (keys[i], values[i]))
+        for i, block in enumerate(blocks)
+    ]
+
+
+def _inputs(blocks: Sequence[Any], written: Sequence[Tensor]) -> list[PackedLinear]:
+    weights, biases = [], []
+    for block, keys_and_values in zip(blocks, written, strict=True):
+        attention, gating = block.self_attn, (block.cdm.route, block.cdm.eta)
+        direct = attention.q_proj, attention.k_proj, attention.v_proj, block.slot_xattn.q_proj
+        weights.append([*(x.weight for x in direct), keys_and_values, *(x.weight for x in gating)])
+        biases.append([*(x.bias for x in direct), None, *(x.bias for x in gating)])
+
+    widths = [weight.shape[0] for weight in weights[0]]
+    rows = sum(widths[:3]), widths[3], sum(widths[4:])  # those that each norm feeds
+    gains = stack_layers([[norm.weight[None] for norm in _norms(x)] for x in blocks]).split(1, 1)
+    scale = torch.cat([gain.expand(-1, n, -1) for gain, n in zip(gains, rows, strict=True)], 1)
+    halves = [*widths[:4], widths[4] // 2, widths[4] // 2, *widths[5:]]
+    return [PackedLinear(x.weight, x.bias, halves) for x in pack_layers(weights, biases, scale)]
+
+
+def _outputs(blocks: Sequence[Any]) -> Sequence[Tensor]:
+    pairs = stack_layers([(x.self_attn.o_proj.weight, x.slot_xattn.o_proj.weight) for x in blocks])
+    side_by_side = pairs.unflatten(1, (2, -1)).transpose(1, 2)  # [blocks, d_model, 2, in / 2]
+    cast = side_by_side.to(product_dtype(pairs), memory_format=torch.contiguous_format)
+    return unstack_layers(cast.flatten(2))
+
+
+def _norms(block: Any) -> tuple[nn.RMSNorm, ...]:
+    return block.norm_sa, block.norm_sx, block.norm_cdm

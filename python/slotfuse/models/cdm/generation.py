@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from slotfuse.models.cdm.attention import LayerState
-from slotfuse.models.cdm.block import PreparedCDMBlock, can_use_cache
+from slotfuse.models.cdm.block import can_use_cache
 from slotfuse.models.cdm.network import CDMNetwork
+from slotfuse.models.cdm.prepared import prepare
 from slotfuse.models.decoding import Generation
 from slotfuse.nn.cache import KVCache
 from slotfuse.nn.fusion import can_capture, is_watched
-from slotfuse.nn.pre_norm import normalize
+from slotfuse.nn.pre_norm import Stream, normalize
 from slotfuse.nn.projections import fuse, product_dtype
 
 
@@ -47,31 +48,33 @@ class CDMDecoder:
             return
         capture, max_len = can_capture(model), model.cfg.max_len
         steps = min(generation.steps_left, max_len - self.longest + 1)
-        if steps > 0 and not self.hooked and all(can_use_cache(block) for block in self.blocks):
+        length = self.longest + steps - 1
+        if steps > 0 and not self.hooked and all(can_use_cache(x, length) for x in self.blocks):
             self._run_cached(steps, capture)
             self.longest += steps
         generation.run(self._window_step, capture=capture and self.longest >= max_len)
 
     def _run_cached(self, steps: int, capture: bool) -> None:
         model, generation = self.model, self.generation
-        tokens, blocks = generation.tokens, [PreparedCDMBlock(block) for block in self.blocks]
+        tokens, blocks = generation.tokens, prepare(self.blocks, 1)
         caches = [KVCache(self.longest + steps - 1) for _ in blocks]
         slots = [block.new_slots(tokens.shape[0]) for block in blocks]
 
-        def run_blocks(x: Tensor, positions: Tensor, **seen: Tensor) -> tuple[Tensor, list[Tensor]]:
-            gates = []
+        def run_blocks(x: Tensor, positions: Tensor, **seen: Tensor) -> tuple[Stream, list[Tensor]]:
+            stream, gates = Stream(x), []
             for block, cache, own_slots in zip(blocks, caches, slots, strict=True):
                 state = LayerState(cache, own_slots, positions, **seen)
-                x, layer_gates = block.forward(x, state=state)
-                gates.append(layer_gates)
-            return x, gates
+                stream, routing = block.forward(stream, state=state)
+                gates.append(routing[0])
+            return stream, gates
 
         def step() -> Tensor:
             x, positions = model.embed(generation.previous()), generation.position - 1
-            x, gates = run_blocks(x, positions, mask=caches[0].mask(positions, product_dtype(x)))
+            mask = caches[0].mask(positions, product_dtype(x))
+            stream, gates = run_blocks(x, positions, mask=mask)
             if self.gates is not None:
                 self._record(self.gates, torch.stack(gates)[:, 0, 0])
-            return self._logits(x)[:, 0]
+            return self.head(stream.normalize(model.norm)[0])[0][:, 0]
 
         # Each prompt's last token is left to the first step, so that all steps are alike.
         if width := self.longest - 1:
@@ -82,9 +85,10 @@ class CDMDecoder:
 
     def _window_step(self) -> Tensor:
         window, newest = self._window()
-        x, gates = self.model.run_blocks(window)
+        stream, routings = self.model.run_blocks(window)
+        x = stream.total()
         if self.gates is not None:
-            self._record(self.gates, torch.stack([layer[newest][0] for layer in gates]))
+            self._record(self.gates, torch.stack([layer[0][newest][0] for layer in routings]))
         if self.hooked:
             return self._logits(x)[newest]
         return self._logits(x[newest][:, None])[:, 0]

@@ -1,28 +1,37 @@
-"""CDM's slots: writing them, reading them, and the loss that keeps them all in use."""
+"""CDM's slots: writing them and reading them."""
 
-from typing import ClassVar
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import GroupedHeads
-from slotfuse.models.cdm.config import CDMConfigV2
-from slotfuse.nn.documents import document_sums
-from slotfuse.ops.arguments import Arguments
+from slotfuse.models.cdm.config import CDMConfigV2, CDMConfigV3
+from slotfuse.nn.fusion import runs_as
 from slotfuse.ops.gates import slot_gates
 from slotfuse.ops.scan import gated_scan
-from slotfuse.ops.sequences import check_sequences
 from slotfuse.ops.slot_attention import slot_attention
 from slotfuse.precision import wide_dtype
+
+Routing = tuple[Tensor, ...]
+"""A layer's gates, before any rates, and in V3 the router's probabilities. Each is [B, T, K]."""
 
 INIT_STD = 0.02
 
 
-class CompetitiveDockingMemory(nn.Module):
+class SlotGates(NamedTuple):
+    """What `gated_slot_attention` takes, and what the auxiliary losses take."""
+
+    write: Tensor
+    log_keep: Tensor
+    routing: Routing
+
+
+class SlotMemory(nn.Module, ABC):
     """K slots that compete for each token. Calling it builds them, which a block avoids."""
 
     fused_parts: ClassVar = {"route": nn.Linear, "eta": nn.Linear, "write_proj": nn.Linear}
-    fused_methods = ("compute_gates",)
 
     def __init__(self, cfg: CDMConfigV2) -> None:
         super().__init__()
@@ -31,7 +40,7 @@ class CompetitiveDockingMemory(nn.Module):
         self.eta = nn.Linear(self.d, 1)
         self.write_proj = nn.Linear(self.d, self.d, bias=False)
         self.slot_init = nn.Parameter(torch.empty(self.K, self.d))
-        self.reset_parameters()
+        SlotMemory.reset_parameters(self)
 
     def reset_parameters(self) -> None:
         """Start with no favourite slot, and write about an eighth of each token."""
@@ -39,17 +48,36 @@ class CompetitiveDockingMemory(nn.Module):
         nn.init.constant_(self.route.bias, 0)
         nn.init.constant_(self.eta.bias, -2)
 
-    def compute_gates(self, h: Tensor) -> Tensor:
-        """How much of each token goes to each slot: ``[..., d_model]`` to ``[..., K]``."""
-        return slot_gates(self.route(h), self.eta(h))[0]
+    @abstractmethod
+    def apply_rule(self, h: Tensor) -> Routing:
+        """Call the gate rule, which is the method that a subclass overrides to route otherwise."""
 
-    def forward(self, h: Tensor, *, cu_seqlens: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The slots before each token, ``[B, T, K, d_model]``, and the gates, ``[B, T, K]``."""
-        gates = self.compute_gates(h)
-        slots, _ = gated_scan(
-            gates, self.write_proj(h), initial_state=self.slot_init, cu_seqlens=cu_seqlens
-        )
-        return slots, gates
+    @abstractmethod
+    def has_own_rule(self) -> bool:
+        """Whether a subclass or the instance replaces the gate rule."""
+
+    @abstractmethod
+    def gates_from_logits(self, route_logits: Tensor, eta_logits: Tensor) -> SlotGates:
+        """The authors' rule, from the outputs of `route` and `eta`."""
+
+    def rate_logits(self) -> Tensor | None:
+        """``[K]``, if each slot's gate is scaled by the sigmoid of these."""
+        return None
+
+    def gates_for(self, h: Tensor) -> SlotGates:
+        """The gates by whichever rule is in force."""
+        if not self.has_own_rule():
+            return self.gates_from_logits(self.route(h), self.eta(h))
+        routing = self.apply_rule(h)
+        write = self._at_rates(routing[0].to(wide_dtype(routing[0])))
+        return SlotGates(write, log_keep_of(write), routing)
+
+    def forward(self, h: Tensor, *, cu_seqlens: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The slots before each token, ``[B, T, K, d_model]``, followed by the `Routing`."""
+        routing = self.apply_rule(h)
+        write, values = self._at_rates(routing[0]), self.write_proj(h)
+        slots, _ = gated_scan(write, values, initial_state=self.slot_init, cu_seqlens=cu_seqlens)
+        return slots, *routing
 
     def step(self, h_t: Tensor, prev_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one token, ``[B, d_model]``, into the slots, ``[B, K, d_model]``.
@@ -57,9 +85,64 @@ class CompetitiveDockingMemory(nn.Module):
         Returns the new slots, those that the token reads as ``[B, 1, K, d_model]``, and its gates.
         """
         h = h_t[:, None]
-        gates = self.compute_gates(h)
-        slots, state = gated_scan(gates, self.write_proj(h), initial_state=prev_state)
+        gates = self.apply_rule(h)[0]
+        slots, state = gated_scan(
+            self._at_rates(gates), self.write_proj(h), initial_state=prev_state
+        )
         return state, slots, gates[:, 0]
+
+    def _at_rates(self, gates: Tensor) -> Tensor:
+        logits = self.rate_logits()
+        return gates if logits is None else gates * logits.to(wide_dtype(logits)).sigmoid()
+
+
+class CompetitiveDockingMemory(SlotMemory):
+    """The memory of V2. Its gate rule is `compute_gates`."""
+
+    fused_methods = ("compute_gates",)
+
+    def compute_gates(self, h: Tensor) -> Tensor:
+        """How much of each token goes to each slot: ``[..., d_model]`` to ``[..., K]``."""
+        return slot_gates(self.route(h), self.eta(h))[0]
+
+    def apply_rule(self, h: Tensor) -> Routing:
+        return (self.compute_gates(h),)
+
+    def has_own_rule(self) -> bool:
+        return not runs_as(self, CompetitiveDockingMemory, "compute_gates")
+
+    def gates_from_logits(self, route_logits: Tensor, eta_logits: Tensor) -> SlotGates:
+        write, log_keep, gates, _ = slot_gates(route_logits, eta_logits, return_routing=True)
+        return SlotGates(write, log_keep, (gates,))
+
+
+class CompetitiveDockingMemoryV3(SlotMemory):
+    """The memory of V3, where each slot learns a rate. Its rule is `compute_gates_and_route`."""
+
+    fused_methods = ("compute_gates_and_route",)
+
+    def __init__(self, cfg: CDMConfigV3) -> None:
+        super().__init__(cfg)
+        self.log_alpha = nn.Parameter(torch.full((self.K,), float(cfg.alpha_init)))
+
+    def compute_gates_and_route(self, h: Tensor) -> Routing:
+        """The gates before the rates, and the router's probabilities, both ``[..., K]``."""
+        return slot_gates(self.route(h), self.eta(h), return_routing=True)[2:]
+
+    def apply_rule(self, h: Tensor) -> Routing:
+        return self.compute_gates_and_route(h)
+
+    def has_own_rule(self) -> bool:
+        return not runs_as(self, CompetitiveDockingMemoryV3, "compute_gates_and_route")
+
+    def rate_logits(self) -> Tensor:
+        return self.log_alpha
+
+    def gates_from_logits(self, route_logits: Tensor, eta_logits: Tensor) -> SlotGates:
+        write, log_keep, gates, route = slot_gates(
+            route_logits, eta_logits, rate_logits=self.log_alpha, return_routing=True
+        )
+        return SlotGates(write, log_keep, (gates, route))
 
 
 class SlotCrossAttention(GroupedHeads):
@@ -76,32 +159,12 @@ class SlotCrossAttention(GroupedHeads):
         return self.o_proj(slot_attention(q, k, v).flatten(1).unflatten(0, x.shape[:2]))
 
 
-def marginal_entropy_loss(gates: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
-    """Minus the entropy of each sequence's use of the slots, averaged over the sequences.
+def log_keep_of(write: Tensor) -> Tensor:
+    """``log(1 - write)`` for gates that may reach 1, as hard routing's do.
 
-    `gates` is ``[B, T, K]``. With `cu_seqlens`, each document that has tokens counts as a sequence.
+    The gradient of a gate is that of this logarithm divided by ``1 - write``. So a floor, which
+    the gradient passes through, keeps that quotient above the rounding errors.
     """
-    check = Arguments("marginal_entropy_loss")
-    check.tensor("gates", gates, "B T K")
-    check_sequences(check, cu_seqlens)
-    return summed_entropy_loss([gates], None, cu_seqlens)
-
-
-def summed_entropy_loss(
-    gates: list[Tensor], real: Tensor | None, cu_seqlens: Tensor | None
-) -> Tensor:
-    """The sum of each layer's `marginal_entropy_loss` over the tokens that are `real`, ``[B, T]``.
-
-    A sequence without a real token does not count.
-    """
-    stacked = torch.stack(gates, 2).to(wide_dtype(*gates))  # [B, T, layers, K]
-    if real is None:
-        real = torch.ones_like(stacked[:, :, 0, 0], dtype=torch.bool)
-    counted = real[..., None, None].to(stacked.dtype)
-    if cu_seqlens is None:
-        totals, lengths = (stacked * counted).sum(1), counted.sum(1)
-    else:
-        totals, lengths = (document_sums(x[0], cu_seqlens) for x in (stacked * counted, counted))
-    usage = totals / lengths.clamp_min(1)  # [sequences, layers, K]
-    share = usage / (usage.sum(-1, keepdim=True) + 1e-8)
-    return (share * (share + 1e-12).log()).sum() / (lengths > 0).sum().clamp_min(1)
+    least = 2.0**-30 if write.dtype == torch.float64 else 2.0**-14
+    excess = (write.detach() - (1 - least)).clamp(0, least)
+    return torch.log1p(excess - write)

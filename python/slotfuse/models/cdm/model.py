@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slotfuse.models.cdm.config import CDMConfigV2
+from slotfuse.models.cdm.block import CDMBlockV2, CDMBlockV3
+from slotfuse.models.cdm.config import CDMConfigV2, CDMConfigV3
 from slotfuse.models.cdm.generation import CDMDecoder
-from slotfuse.models.cdm.memory import summed_entropy_loss
+from slotfuse.models.cdm.losses import Term, summed_balancing_loss, summed_entropy_loss
+from slotfuse.models.cdm.memory import CompetitiveDockingMemoryV3, Routing
 from slotfuse.models.cdm.network import CDMNetwork
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
 from slotfuse.nn.documents import check_documents, cover_padded_tail
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
-from slotfuse.nn.padding import PaddedBatch, right_padded
-from slotfuse.nn.pre_norm import normalize
+from slotfuse.nn.padding import IGNORE_INDEX, PaddedBatch, right_padded
 from slotfuse.nn.projections import fuse
+from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.sequences import check_sequences
 
@@ -31,13 +33,8 @@ class Snapshot(NamedTuple):
     winner: int  # the slot with the largest gate in the last layer
 
 
-class CDMLanguageModelV2(CDMNetwork):
+class CDMLanguageModel(CDMNetwork):
     """A transformer in which every layer also reads and writes K slots of memory."""
-
-    @classmethod
-    def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV2":
-        """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
-        return Checkpoint(path, "cdm").model(cls, CDMConfigV2)
 
     def forward(
         self,
@@ -46,7 +43,8 @@ class CDMLanguageModelV2(CDMNetwork):
         *,
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor] | Tensor:
+        return_terms: bool = False,
+    ) -> tuple[Tensor, Tensor] | Tensor | LossTerms:
         """``(logits, aux_loss)``, or with `targets` the training loss alone.
 
         Args:
@@ -56,26 +54,39 @@ class CDMLanguageModelV2(CDMNetwork):
                 what follows the last target of a row or document.
             cu_seqlens: ``[N + 1]`` offsets of documents packed into one row, which cover every real
                 token. The limit ``max_len`` is then on each document.
+            return_terms: With `targets`, whether to return the loss as `LossTerms`.
 
-        ``aux_loss`` is the layers' weighted entropy loss while training, and otherwise 0. The
-        training loss is the mean cross-entropy plus that, and keeps no logits.
+        ``aux_loss`` is the sum of the layers' weighted auxiliary losses while training, and
+        otherwise 0. The training loss is the mean cross-entropy plus that, and keeps no logits.
         """
+        if return_terms and targets is None:
+            raise ValueError(f"{type(self).__name__}: return_terms=True needs targets, got None")
         batch = self._checked_batch(idx, targets, attention_mask, cu_seqlens)
-        x, gates = self.run_blocks(batch.tokens, batch.cu_seqlens)
-        if self.training and self.cfg.entropy_reg > 0:
-            entropy_loss = summed_entropy_loss(gates, batch.real, batch.cu_seqlens)
-            aux_loss = self.cfg.entropy_reg * entropy_loss
-        else:
-            aux_loss = gates[0].new_zeros(())
-        hidden = normalize(self.norm, x)
+        stream, routings = self.run_blocks(batch.tokens, batch.cu_seqlens)
+        auxiliary = self._auxiliary_terms(routings, batch) if self.training else {}
+        terms = {name: term.value for name, term in auxiliary.items()}
+        hidden, _ = stream.normalize(self.norm)
         if batch.targets is None:
-            return fuse(self.head)(batch.restore(hidden))[0], aux_loss
-        return head_cross_entropy(hidden, self.head, batch.targets) + aux_loss
+            first, *others = terms.values() or [routings[0][0].new_zeros(())]
+            return fuse(self.head)(batch.restore(hidden))[0], sum(others, first)
+        cross_entropy = head_cross_entropy(hidden, self.head, batch.targets)
+        loss = sum(terms.values(), cross_entropy)
+        if not return_terms:
+            return loss
+        counts = {name: term.mean_of.long() for name, term in auxiliary.items()}
+        counts = {"cross_entropy": (batch.targets != IGNORE_INDEX).sum(), **counts}
+        return LossTerms(loss, {"cross_entropy": cross_entropy, **terms}, counts)
+
+    def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
+        if not self.cfg.entropy_reg > 0:
+            return {}
+        gates, weight = [routing[0] for routing in routings], self.cfg.entropy_reg
+        return {"entropy": summed_entropy_loss(gates, batch.real, batch.cu_seqlens, weight)}
 
     def _checked_batch(
         self, idx: Tensor, targets: Tensor | None, mask: Tensor | None, cu_seqlens: Tensor | None
     ) -> PaddedBatch:
-        check, max_len = Arguments("CDMLanguageModelV2"), self.cfg.max_len
+        check, max_len = Arguments(type(self).__name__), self.cfg.max_len
         check.tensor("idx", idx, "B T", dtypes=INTEGERS)
         check.at_least(1, "T")
         check_sequences(check, cu_seqlens)
@@ -119,7 +130,7 @@ class CDMLanguageModelV2(CDMNetwork):
             end_token=end_token,
         )
         with seeded(seed, idx.device):
-            CDMDecoder(self, generation).run(call_model=not is_plain(self, CDMLanguageModelV2))
+            CDMDecoder(self, generation).run(call_model=not is_plain(self, CDMLanguageModel))
         return generation.tokens
 
     generate_fast = generate
@@ -152,3 +163,48 @@ class CDMLanguageModelV2(CDMNetwork):
             for token, gates in zip(tokens[new], decoder.gates[new].tolist(), strict=True)
         ]
         return tokenizer.decode(tokens, skip_special_tokens=True), snapshots
+
+
+class CDMLanguageModelV2(CDMLanguageModel):
+    """Version 2, whose auxiliary loss is the entropy loss."""
+
+    block_class = CDMBlockV2
+
+    @classmethod
+    def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV2":
+        """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
+        return Checkpoint(path, "cdm").model(cls, CDMConfigV2)
+
+
+class CDMLanguageModelV3(CDMLanguageModel):
+    """Version 3, which adds a learned rate for each slot and a load-balancing loss."""
+
+    block_class = CDMBlockV3
+    cfg: CDMConfigV3
+
+    @classmethod
+    def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV3":
+        """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
+        return Checkpoint(path, "cdm-v3").model(cls, CDMConfigV3)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for module in self.modules():
+            if isinstance(module, CompetitiveDockingMemoryV3):
+                torch.nn.init.constant_(module.log_alpha, self.cfg.alpha_init)
+
+    def get_alpha_stats(self) -> dict[str, dict[str, float]]:
+        """Each slot's rate to four places, as ``stats["layer_0"]["slot_3"]``."""
+        blocks: Any = self.blocks
+        rates = [block.cdm.log_alpha.sigmoid().tolist() for block in blocks]
+        return {
+            f"layer_{layer}": {f"slot_{slot}": round(rate, 4) for slot, rate in enumerate(own)}
+            for layer, own in enumerate(rates)
+        }
+
+    def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
+        terms = super()._auxiliary_terms(routings, batch)
+        if self.cfg.lbl_coeff > 0:
+            probs = [routing[1] for routing in routings]
+            terms["load_balancing"] = summed_balancing_loss(probs, batch.real, self.cfg.lbl_coeff)
+        return terms

@@ -1,6 +1,7 @@
 """The classes of CDM."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ def _other_shapes(memory: Any) -> Iterator[str]:
         yield "its slot_init is not one row for each slot"
 
 
+def _other_shapes_v3(memory: Any) -> Iterator[str]:
+    yield from _other_shapes(memory)
+    if memory.log_alpha.shape != (memory.K,):
+        yield "its log_alpha is not one number for each slot"
+
+
 def _block(block: Any) -> Calls:
     slots, width = block.cdm.slot_init.shape
     x = activations(2, _length(block.self_attn.rope), width)
@@ -59,6 +66,43 @@ def _match_tables(attention: Any) -> None:
     if dtype.is_floating_point:
         attention.rope.to(dtype)
 
+
+_MEMORY = Kind(
+    cdm.CompetitiveDockingMemory,
+    parts="route eta write_proj slot_init",
+    settings="K d",
+    cost=f"its scan is a Python loop over the tokens, {_BUILDS_SLOTS}",
+    probe=_memory,
+    misfits=_other_shapes,
+)
+_BLOCK = Kind(
+    cdm.CDMBlockV2,
+    parts="cdm self_attn slot_xattn ffn norm_sa norm_sx norm_cdm norm_ff dropout",
+    cost="it builds every token's slots, and generation runs without a cache",
+    probe=_block,
+)
+_MODEL = Kind(
+    cdm.CDMLanguageModelV2,
+    parts="embed blocks norm head",
+    settings="cfg",
+    cost="it has neither the fused loss behind targets= nor slotfuse's cached generation",
+    probe=_model,
+    independent=(
+        "generate",
+        "generate_fast",
+        "generate_with_slots",
+        "param_count",
+        "_init_weights",
+    ),
+    repairs=dict.fromkeys(
+        [
+            "CDM: generate_fast no longer drops the last prompt token's write, and equals generate",
+            "CDM: generate_fast slides its window past max_len instead of crashing",
+            "CDM: generate_fast(max_new=0) adds no token",
+        ],
+        "generate_fast",
+    ),
+)
 
 KINDS = (
     Kind(
@@ -84,47 +128,31 @@ KINDS = (
         probe=lambda m: {"forward": (inputs_for(m.q_proj, 2, 3), inputs_for(m.k_proj, 2, 3, 4))},
     ),
     Kind(
-        cdm.CompetitiveDockingMemory,
-        parts="route eta write_proj slot_init",
-        settings="K d",
-        cost=f"its scan is a Python loop over the tokens, {_BUILDS_SLOTS}",
-        probe=_memory,
-        misfits=_other_shapes,
-    ),
-    Kind(
         cdm.FFN,
         parts="gate up down dropout",
         cost="its projections and its activation run one by one",
         probe=lambda ffn: {"forward": (inputs_for(ffn.gate, 2, 5),)},
         distinctive=False,
     ),
-    Kind(
-        cdm.CDMBlockV2,
-        parts="cdm self_attn slot_xattn ffn norm_sa norm_sx norm_cdm norm_ff dropout",
-        cost="it builds every token's slots, and generation runs without a cache",
-        probe=_block,
+    _MEMORY,
+    _BLOCK,
+    _MODEL,
+    replace(
+        _MEMORY,
+        ours=cdm.CompetitiveDockingMemoryV3,
+        parts=f"{_MEMORY.parts} log_alpha",
+        misfits=_other_shapes_v3,
     ),
-    Kind(
-        cdm.CDMLanguageModelV2,
-        parts="embed blocks norm head",
-        settings="cfg",
-        cost="it has neither the fused loss behind targets= nor slotfuse's cached generation",
-        probe=_model,
-        independent=(
-            "generate",
-            "generate_fast",
-            "generate_with_slots",
-            "param_count",
-            "_init_weights",
-        ),
-        repairs=dict.fromkeys(
-            [
-                "CDM: generate_fast no longer drops the last prompt token's write, and equals "
-                "generate",
-                "CDM: generate_fast slides its window past max_len instead of crashing",
-                "CDM: generate_fast(max_new=0) adds no token",
-            ],
-            "generate_fast",
-        ),
+    replace(_BLOCK, ours=cdm.CDMBlockV3),
+    replace(
+        _MODEL,
+        ours=cdm.CDMLanguageModelV3,
+        independent=(*_MODEL.independent, "get_alpha_stats"),
+        misfits=lambda model: [] if hasattr(model.cfg, "lbl_coeff") else ["it has no lbl_coeff"],
+        repairs={
+            "CDM V3: generate_fast no longer caches the last prompt token twice, and equals "
+            "generate": "generate_fast",
+            "CDM V3: generate_fast goes on past max_len instead of crashing": "generate_fast",
+        },
     ),
 )

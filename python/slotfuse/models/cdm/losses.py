@@ -1,0 +1,74 @@
+"""The auxiliary losses that keep all of CDM's slots in use, for all layers at once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from slotfuse.nn.documents import document_sums
+from slotfuse.ops.arguments import Arguments
+from slotfuse.ops.entropy import usage_loss
+from slotfuse.ops.sequences import check_sequences
+from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.reference.entropy import loss_of_totals
+
+
+class Term(NamedTuple):
+    """A loss, and how many things it is the mean of."""
+
+    value: Tensor
+    mean_of: Tensor
+
+
+def marginal_entropy_loss(gates: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
+    """Minus the entropy of each sequence's use of the slots, averaged over the sequences.
+
+    `gates` is ``[B, T, K]``. With `cu_seqlens`, each document that has tokens counts as a sequence.
+    """
+    check = Arguments("marginal_entropy_loss")
+    check.tensor("gates", gates, "B T K")
+    check_sequences(check, cu_seqlens)
+    return summed_entropy_loss([gates], None, cu_seqlens, 1).value
+
+
+def load_balancing_loss(route_probs: Tensor) -> Tensor:
+    """K times the sum over slots of the share of tokens that each wins times its mean probability.
+
+    `route_probs` is ``[B, T, K]``. The loss is 1 if the tokens are spread evenly.
+    """
+    Arguments("load_balancing_loss").tensor("route_probs", route_probs, "B T K")
+    return summed_balancing_loss([route_probs], None, 1).value
+
+
+def summed_entropy_loss(
+    gates: list[Tensor], real: Tensor | None, cu_seqlens: Tensor | None, weight: float
+) -> Term:
+    """`weight` times each layer's `marginal_entropy_loss` over the `real` tokens, ``[B, T]``.
+
+    A sequence's real tokens come first, and one without any does not count.
+    """
+    stacked, real = _stacked(gates, real)
+    if cu_seqlens is None:
+        losses, count = usage_loss(stacked, real), real[:, :1].sum()
+    else:
+        counted = real[0, :, None, None].to(stacked.dtype)
+        totals, tokens = (document_sums(x, cu_seqlens) for x in (stacked[0] * counted, counted))
+        losses, count = loss_of_totals(totals, tokens), tokens.count_nonzero()
+    return Term(losses.sum() / count.clamp_min(1) * weight, count)
+
+
+def summed_balancing_loss(route_probs: list[Tensor], real: Tensor | None, weight: float) -> Term:
+    """`weight` times each layer's `load_balancing_loss` over the `real` tokens, ``[B, T]``."""
+    stacked, real = _stacked(route_probs, real)
+    winners, count = stacked.argmax(-1, keepdim=True), real.sum(dtype=stacked.dtype)
+    shares = real[..., None, None] / count.clamp_min(1)
+    won = torch.zeros_like(stacked).scatter_(-1, winners, shares.expand_as(winners)).sum((0, 1))
+    costs = shares * (won * (weight * stacked.shape[-1]))
+    with without_autocast(stacked):
+        return Term(stacked.flatten() @ costs.flatten(), count)
+
+
+def _stacked(layers: list[Tensor], real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """``[B, T, layers, K]``, and which tokens are real."""
+    stacked = torch.stack(layers, 2).to(wide_dtype(*layers))
+    return stacked, torch.ones_like(stacked[:, :, 0, 0], dtype=torch.bool) if real is None else real
