@@ -273,7 +273,7 @@ def _backward_tiles(width: int, bytes_read: int) -> NormTiles:
     """The registers hold up to 16 elements a thread. Large programs leave few partial sums."""
     parts = 1 if width <= 64 else 4 if 4 * width <= 3 * padded(width) else 2
     pieces = ceil_div(width * parts, padded(width))
-    share = 4 if pieces == 3 else 8
+    share = 4 if pieces == 3 else 16 // pieces
     # Warps with rows of their own hide each other's loads. Those that share a row wait together.
     ahead = _PREFETCH_BYTES_PER_WARP // (pieces * share * 32 * bytes_read) if width > 1024 else 0
     return NormTiles(parts, share, _warps(width, parts, share, fewest=8), 1 + min(ahead, 2))

@@ -302,16 +302,19 @@ def _columns(slots: int, width: int, usual: int) -> int:
 def _forward_tiles(n_slots: int, width: int) -> ScanTiles:
     """Slots do not interact here, so small tiles can spread a short batch over many warps."""
     slots = min(padded(n_slots), max(512 // padded(width), 8))
-    return ScanTiles(slots, _columns(slots, width, 64), tokens=8, stages=4, warps=1)
+    cols = _columns(slots, width, 64 if n_slots > 8 else 32)
+    return ScanTiles(slots, cols, tokens=8, stages=4, warps=1)
 
 
 @tile_rule("gated_scan backward", **_CANDIDATES)
 def _backward_tiles(n_slots: int, width: int, element_bytes: int) -> ScanTiles:
-    """A tile has all the slots, since `dv` sums over them, and 16 elements for each thread."""
+    """A tile has all the slots, since `dv` sums over them, and up to 16 elements a thread."""
     slots = padded(n_slots)
-    cols = _columns(slots, width, max(512 // slots, 32 if slots <= 128 else 16))
+    cols = _columns(slots, width, 32 if slots <= 64 else 16)
     warps = ceil_div(slots * cols, 512)
-    tokens = 4 if warps <= 8 and element_bytes <= 4 else 2  # what the registers hold
+    tokens = 8 if slots <= 8 else 4  # as many as the registers hold
+    if warps > 8 or element_bytes > 4:
+        tokens //= 2
     run_bytes = (tokens + 1) * slots * cols * element_bytes
     return ScanTiles(slots, cols, tokens, 1 + min(_PREFETCH_BYTES // run_bytes, 2), warps)
 
