@@ -164,7 +164,8 @@ def _row_sums(
 def _place(S: tl.constexpr) -> tl.tuple:
     """This program's index among those with the same columns, and the columns of each piece."""
     BLOCKS: tl.constexpr = (S.D + S.pieces * S.cols - 1) // (S.pieces * S.cols)
-    first, pieces = tl.program_id(0) % BLOCKS * S.pieces, ()
+    first = tl.program_id(0) % BLOCKS * S.pieces
+    pieces: tl.tuple = ()
     for i in tl.static_range(S.pieces):
         pieces += (tl.max_contiguous((first + i) * S.cols + tl.arange(0, S.cols), S.vector),)
     return (tl.program_id(0) // BLOCKS).to(tl.int64), pieces
@@ -221,7 +222,8 @@ def _backward_kernel(
         rows = index * S.rows + tl.arange(0, S.rows).to(tl.int64)
         tile = [load_tile(x, rows, n_rows, cols, S.D).to(S.wide) for cols in pieces]
         upstream = [load_tile(d_y, rows, n_rows, cols, S.D).to(S.wide) for cols in pieces]
-        pull, passed = (), ()
+        pull: tl.tuple = ()
+        passed: tl.tuple = ()
         for i in tl.static_range(S.pieces):
             pull += (upstream[i] * gain[i],)
             if d_stream is not None:
@@ -229,7 +231,7 @@ def _backward_kernel(
         tile, factor, squares, overlap = _row_sums(tile, pull, sums, rows, n_rows, S.D, eps)
         scale = inverse_rms(squares, factor, S.D, eps)  # [R, 1]
         scale = tl.where(rows[:, None] < n_rows, scale, 0)  # padding is 1 / 0 at eps = 0
-        summed = ()
+        summed: tl.tuple = ()
         for i in tl.static_range(S.pieces):
             d_x = input_gradient(tile[i], pull[i], scale, overlap, factor, S.D)
             if d_stream is not None:

@@ -128,7 +128,7 @@ def _forward_tile(
     rows, cols = index * ROWS + tl.arange(0, ROWS), tl.arange(0, COLS)
     place = _locate(rows, n_tokens, T, SPACING)
     samples, steps, heads, real = place
-    inputs = ()
+    inputs: tl.tuple = ()
     for i in tl.static_range(SHARED):
         inputs += (_load_halves(x, (samples, steps, heads + i * SPACING, real), cols, HALF, WIDE),)
     cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)  # [R, C]
