@@ -22,6 +22,7 @@ BUDGETS = [
     Budget("cdm-training", {}, launches=450, moved=16 * GB),
     Budget("cdm-training", {"contender": "patched"}, launches=450),  # its caller keeps the logits
     Budget("cdm-training", {"optimizer": True}, peak=2.5 * GB),
+    Budget("conveyer-training", {}, launches=3600, moved=30 * GB, peak=3 * GB),
     Budget("n-transformer-step", {}, launches=60),
     Budget("n-transformer-step", {"B": 8}, launches=60),
     Budget("n-transformer-step", {"contender": "patched"}, launches=60),

@@ -110,6 +110,8 @@ def _forward_kernel(
     m_spawn: tl.tuple,
     clamp_values: tl.tuple | None,
     clamp_mask: tl.tuple | None,
+    m_values: tl.tuple | None,
+    m_mask: tl.tuple | None,
     e_out: tl.tensor,
     m_out: tl.tensor,
     n_rows: tl.tensor,
@@ -125,7 +127,7 @@ def _forward_kernel(
     planning, expanding = real & (slots >= F), real & (slots == F - 1)
     e_moves = _moves(shift_prob, samples, slots, planning, WIDE)
     m_moves = _moves(shift_prob, samples, tl.maximum(slots, F), planning | expanding, WIDE)
-    free = _free(clamp_mask, samples, slots, real)
+    free, m_free = _free(clamp_mask, samples, slots, real), _free(m_mask, samples, slots, real)
     for start in range(0, D, COLS):
         cols = tl.max_contiguous(start + tl.arange(0, COLS), VECTOR)
         e_next = _load_next(e, e_spawn, samples, slots, S, real, cols, D, WIDE)  # [R, C]
@@ -139,6 +141,9 @@ def _forward_kernel(
         if clamp_values is not None:
             clamped = _load(clamp_values, samples, slots, real & ~free, cols, D, WIDE)
             e_next = tl.where(free[:, None], e_next, clamped)
+        if m_values is not None:
+            clamped = _load(m_values, samples, slots, real & ~m_free, cols, D, WIDE)
+            m_next = tl.where(m_free[:, None], m_next, clamped)
         store_rows(e_out + rows * D, real, cols, D, e_next)
         store_rows(m_out + rows * D, real, cols, D, m_next)
 
@@ -152,6 +157,7 @@ def _backward_kernel(
     e_spawn: tl.tuple,
     m_spawn: tl.tuple,
     clamp_mask: tl.tuple | None,
+    m_mask: tl.tuple | None,
     d_e_next: tl.tuple,
     d_m_next: tl.tuple,
     d_e_out: tl.tensor,
@@ -161,6 +167,7 @@ def _backward_kernel(
     d_e_spawn_out: tl.tensor,
     d_m_spawn_out: tl.tensor,
     d_clamp_out: tl.tensor | None,
+    d_m_values_out: tl.tensor | None,
     n_rows: tl.tensor,
     S: tl.tensor,
     F: tl.tensor,
@@ -178,6 +185,8 @@ def _backward_kernel(
     m_ahead_moves = _moves(shift_prob, samples, tl.maximum(ahead, F), planning, WIDE)
     free = _free(clamp_mask, samples, slots, real)
     ahead_free = _free(clamp_mask, samples, ahead, follows)
+    m_free = _free(m_mask, samples, slots, real)
+    m_ahead_free = _free(m_mask, samples, ahead, follows)
     d_prob = tl.zeros((ROWS, COLS), WIDE)
     for start in range(0, D, COLS):
         cols = tl.max_contiguous(start + tl.arange(0, COLS), VECTOR)
@@ -187,6 +196,9 @@ def _backward_kernel(
         d_m_ahead = _load(d_m_next, samples, ahead, follows, cols, D, WIDE)
         d_clamp = tl.where(free[:, None], 0, d_e_here)
         d_e_here = tl.where(free[:, None], d_e_here, 0)
+        d_m_values = tl.where(m_free[:, None], 0, d_m_here)
+        d_m_here = tl.where(m_free[:, None], d_m_here, 0)
+        d_m_ahead = tl.where(m_ahead_free[:, None], d_m_ahead, 0)
         d_e = e_ahead_moves * tl.where(ahead_free[:, None], d_e_ahead, 0)
         d_m = m_ahead_moves * d_m_ahead
         if expand is not None:
@@ -206,6 +218,8 @@ def _backward_kernel(
         store_rows(d_m_spawn_out + samples * D, tail, cols, D, moves * d_m_here)
         if d_clamp_out is not None:
             store_rows(d_clamp_out + rows * D, real, cols, D, d_clamp)
+        if d_m_values_out is not None:
+            store_rows(d_m_values_out + rows * D, real, cols, D, d_m_values)
     if d_prob_out is not None:
         tl.store(d_prob_out + rows, tl.sum(d_prob, 1).to(d_prob_out.dtype.element_ty), mask=real)
 
@@ -260,25 +274,23 @@ def _run(
 
 def forward(
     ingredients: Sequence[Tensor | None],
-    clamp_values: Tensor | None,
-    clamp_mask: Tensor | None,
+    clamps: Sequence[Tensor | None],
     front_slots: int,
     e_next: Tensor,
     m_next: Tensor,
 ) -> None:
     """`ingredients` are the op's first six arguments; the plain shift has None for two of them."""
-    inputs, outputs = (clamp_values, clamp_mask), (e_next, m_next)
-    _run(_forward_kernel, _forward_tiles(), ingredients, inputs, outputs, front_slots)
+    _run(_forward_kernel, _forward_tiles(), ingredients, clamps, (e_next, m_next), front_slots)
 
 
 def backward(
     ingredients: Sequence[Tensor | None],
-    clamp_mask: Tensor | None,
+    masks: Sequence[Tensor | None],
     front_slots: int,
     d_e_next: Tensor,
     d_m_next: Tensor,
     gradients: Sequence[Tensor | None],
 ) -> None:
-    """`gradients` are those of the `ingredients`, then that of the clamp values."""
-    inputs = clamp_mask, d_e_next, d_m_next
+    """`gradients` are those of the `ingredients`, then those of each channel's clamp values."""
+    inputs = *masks, d_e_next, d_m_next
     _run(_backward_kernel, _backward_tiles(), ingredients, inputs, gradients, front_slots)

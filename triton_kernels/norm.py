@@ -10,6 +10,9 @@ A tile holds whole rows, so each element is read once. The backward pass recompu
 is persistent: a program walks many tiles and leaves one partial `d_weight`. Rows too wide for a
 tile have their sums taken by a launch of their own, and are then cut into blocks of columns.
 
+Without a weight, the forward pass can store each row's `scale`. The backward pass then reads `y` in
+place of `x`, as d_x = scale (d_y - y mean(y d_y)).
+
 A tile is a tuple of pieces that lie side by side. Three pieces cover a width of 384 without
 padding, and a row then spreads over few threads, which makes its sums cheap. rms.py has the
 arithmetic, and defines a row's `factor`.
@@ -179,6 +182,7 @@ def _forward_kernel(
     sums: tl.tensor | None,
     y_out: tl.tuple,
     total_out: tl.tuple | None,
+    scales_out: tl.tensor | None,
     dropout: tl.tuple | None,
     n_rows: tl.tensor,
     eps: tl.float64,
@@ -195,6 +199,9 @@ def _forward_kernel(
     scale = inverse_rms(squares, factor, S.D, eps)  # [R, 1]
     for i in tl.static_range(S.pieces):
         store_tile(y_out, rows, n_rows, pieces[i], S.D, tile[i] * scale * gain[i])
+    if scales_out is not None:
+        if tl.program_id(0) % tl.cdiv(S.D, S.pieces * S.cols) == 0:
+            tl.store(scales_out + rows[:, None], factor * scale, mask=rows[:, None] < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_walkers"])
@@ -204,6 +211,7 @@ def _backward_kernel(
     d_y: tl.tuple,
     d_stream: tl.tuple | None,
     sums: tl.tensor | None,
+    scales: tl.tensor | None,
     d_x_out: tl.tuple,
     d_x_copy_out: tl.tuple | None,
     partials_out: tl.tensor | None,
@@ -231,6 +239,9 @@ def _backward_kernel(
         tile, factor, squares, overlap = _row_sums(tile, pull, sums, rows, n_rows, S.D, eps)
         scale = inverse_rms(squares, factor, S.D, eps)  # [R, 1]
         scale = tl.where(rows[:, None] < n_rows, scale, 0)  # padding is 1 / 0 at eps = 0
+        if scales is not None:  # the tile is y
+            factor = tl.load(scales + rows[:, None], mask=rows[:, None] < n_rows, other=0)
+            scale = tl.full(scale.shape, 1, S.wide)
         summed: tl.tuple = ()
         for i in tl.static_range(S.pieces):
             d_x = input_gradient(tile[i], pull[i], scale, overlap, factor, S.D)
@@ -329,6 +340,7 @@ def forward(
     total: Tensor | None,
     seed: Tensor | None = None,
     rate: float = 0.0,
+    scales: Tensor | None = None,
 ) -> None:
     width, dropout = x.shape[-1], dropout_of(seed, rate)
     n_rows = x.numel() // width
@@ -345,6 +357,7 @@ def forward(
         _sums_of_wide_rows(x, residual, weight, None, eps, dropout) if blocks > 1 else None,
         (y, width, 1),
         None if total is None else (total, width, 1),
+        scales,
         dropout,
         n_rows,
         eps,
@@ -364,8 +377,11 @@ def backward(
     d_weight: Tensor | None,
     seed: Tensor | None = None,
     rate: float = 0.0,
+    scales: Tensor | None = None,
 ) -> None:
-    width, wide = x.shape[-1], wide_dtype(x, weight)
+    """With the forward pass's `scales`, `x` is its output `y`."""
+    width, wide = x.shape[-1], wide_dtype(x, weight, scales)
+    eps = eps if scales is None else 1.0  # which leaves every row of y a factor of 1
     n_rows = x.numel() // width
     block = width if width <= _WIDEST_BACKWARD else _BLOCK
     read = sum(tensor.element_size() for tensor in (x, d_y, d_stream) if tensor is not None)
@@ -384,6 +400,7 @@ def backward(
         row_view(d_y),
         row_view(d_stream),
         _sums_of_wide_rows(x, None, weight, d_y, eps) if blocks > 1 else None,
+        scales,
         (d_x, width, 1),
         None if d_x_copy is None else (d_x_copy, width, 1),
         partials,

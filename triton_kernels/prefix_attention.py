@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -172,7 +173,7 @@ def _sources(
     return prefix, (_packed_part(qkv, sample, 1, head), _packed_part(qkv, sample, 2, head), T)
 
 
-@triton.jit(do_not_specialize=["T", "P"])
+@triton.jit(do_not_specialize=["T", "P", "blocks"])
 def _forward_kernel(
     qkv: tl.tuple,
     cos: tl.tuple,
@@ -186,9 +187,10 @@ def _forward_kernel(
     log_sums: tl.tensor,
     T: tl.tensor,
     P: tl.tensor,
+    blocks: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    sample, head, block = _locate(tl.cdiv(T, S.block), S)
+    sample, head, block = _locate(blocks, S)
     rows = block * S.block + tl.arange(0, S.block)
     prefix, own = _sources(qkv, keys, values, lengths, (sample, head, T, P))
     phases = _of_sample(cos, sample), _of_sample(sin, sample)
@@ -279,8 +281,8 @@ def _backward_kernel(
     log_sums: tl.tensor,
     d_out: tl.tuple,
     d_qkv: tl.tuple,
-    d_keys: tl.tuple,
-    d_values: tl.tuple,
+    d_keys: tl.tuple | None,
+    d_values: tl.tuple | None,
     T: tl.tensor,
     P: tl.tensor,
     blocks: tl.tensor,
@@ -314,13 +316,15 @@ def _backward_kernel(
         _store_rotated_back(_packed_part(d_qkv, sample, 1, head), phases, rows, T, d_k, S)
         cols = tl.arange(0, 2 * S.half)
         store_tile(_packed_part(d_qkv, sample, 2, head), rows, T, cols, S.D, d_v)
-    elif (block - 2 * own_blocks) * S.block < prefix[2]:
-        rows = (block - 2 * own_blocks) * S.block + tl.arange(0, S.block)
-        d_k, d_v = _key_gradients(queries, rows, prefix, None, prefix_mask, S)
-        sums = head_matrix(d_keys, sample, 0, head)
-        _add_to_tile(sums, rows, prefix[2], d_k[0], S.D // 2)
-        _add_to_tile(_second_half(sums, S), rows, prefix[2], d_k[1], S.D // 2)
-        _add_to_tile(head_matrix(d_values, sample, 0, head), rows, prefix[2], d_v, S.D)
+    elif d_keys is not None:
+        first = (block - 2 * own_blocks) * S.block
+        if first < prefix[2]:
+            rows = first + tl.arange(0, S.block)
+            d_k, d_v = _key_gradients(queries, rows, prefix, None, prefix_mask, S)
+            sums = head_matrix(d_keys, sample, 0, head)
+            _add_to_tile(sums, rows, prefix[2], d_k[0], S.D // 2)
+            _add_to_tile(_second_half(sums, S), rows, prefix[2], d_k[1], S.D // 2)
+            _add_to_tile(head_matrix(d_values, sample, 0, head), rows, prefix[2], d_v, S.D)
 
 
 class Tiles(NamedTuple):
@@ -344,9 +348,12 @@ def _backward_tiles(head_bytes: int) -> Tiles:
     return Tiles(32, 32, 2, 2) if head_bytes <= 128 else Tiles(16, 16, 2, 1)
 
 
+# No decay is involved, so float16 has the range for this, as it has in FlashAttention.
+_FLOAT16 = Arithmetic(tl.float16, tl.float32, "ieee")
+
+
 @cache
 def _settings(rule: Any, heads: int, size: int, math: Arithmetic) -> tuple[int, dict[str, Any]]:
-    """The tokens in a block, and the keywords of the launch."""
     half = padded(size // 2, 16)
     tiles = rule(2 * half * math.operand.primitive_bitwidth // 8)
     settings = Settings(heads, size, half, tiles.block, tiles.step, math)
@@ -356,21 +363,23 @@ def _settings(rule: Any, heads: int, size: int, math: Arithmetic) -> tuple[int, 
 FORGET_PLANS.append(_settings.cache_clear)
 
 
-def _views(inputs: tuple[Any, ...]) -> list[Any]:
-    """The arguments of the op, with the mask cut where the prefix ends."""
+def _launch(
+    kernel: Any, rule: Any, inputs: tuple[Any, ...], owned: list[int], *results: Any
+) -> None:
+    """Give a program to each block of each of the `owned` numbers of tokens, for every head."""
     qkv, cos, sin, keys, values, lengths, mask = inputs
-    cut = keys.shape[1]
-    masks = (None, None) if mask is None else (mask, mask[:, :, cut:])
-    return [view(x) for x in (qkv, cos, sin, keys, values, lengths, *masks)]
+    (batch, tokens, _, heads, size), room = qkv.shape, keys.shape[1]
+    math = _FLOAT16 if qkv.dtype == torch.float16 else arithmetic(qkv.dtype, wide_dtype(qkv))
+    block, options = _settings(rule, heads, size, math)
+    blocks = sum(ceil_div(count, block) for count in owned)
+    own_mask = None if mask is None else mask[:, :, room:]
+    views = map(view, (qkv, cos, sin, keys, values, lengths, mask, own_mask))
+    arguments = *views, *results, tokens, room, blocks
+    launch(kernel, batch * heads * blocks, qkv.device, *arguments, **options)
 
 
 def forward(inputs: tuple[Any, ...], out: Tensor, log_sums: Tensor) -> None:
-    (batch, tokens, heads, size), room = out.shape, inputs[3].shape[1]
-    block, options = _settings(_forward_tiles, heads, size, arithmetic(out.dtype, wide_dtype(out)))
-    arguments = *_views(inputs), view(out), log_sums, tokens, room
-    launch(
-        _forward_kernel, batch * heads * ceil_div(tokens, block), out.device, *arguments, **options
-    )
+    _launch(_forward_kernel, _forward_tiles, inputs, [out.shape[1]], view(out), log_sums)
 
 
 def backward(
@@ -383,13 +392,6 @@ def backward(
     d_values: Tensor | None,
 ) -> None:
     """Fill `d_qkv`, and add to `d_keys` and `d_values` if they are given."""
-    (batch, tokens, heads, size), room = out.shape, inputs[3].shape[1]
-    block, options = _settings(_backward_tiles, heads, size, arithmetic(out.dtype, wide_dtype(out)))
-    blocks = 2 * ceil_div(tokens, block)
-    if d_keys is None:
-        d_keys = d_values = out  # no program will touch them
-    else:
-        blocks += ceil_div(room, block)
+    owned = [out.shape[1], out.shape[1], 0 if d_keys is None else d_keys.shape[1]]
     gradients = map(view, (d_out, d_qkv, d_keys, d_values))
-    arguments = *_views(inputs), view(out), log_sums, *gradients, tokens, room, blocks
-    launch(_backward_kernel, batch * heads * blocks, out.device, *arguments, **options)
+    _launch(_backward_kernel, _backward_tiles, inputs, owned, view(out), log_sums, *gradients)

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from slotfuse.precision import without_autocast
 from slotfuse.torch_internals import backward_pass_id, in_forward_mode, in_function_transform
 
 # Copying this much takes about as long as a launch. Smaller operands wait, and are joined for one
@@ -20,15 +22,15 @@ from slotfuse.torch_internals import backward_pass_id, in_forward_mode, in_funct
 _SMALL_OPERANDS_BYTES = 3.5 * 2**20
 
 
-def reused(x: Tensor, *, may_wait: bool = True) -> Tensor:
+def reused(x: Tensor, saves_memory: bool = False) -> Tensor:
     """`x` with a `GradientSum`, or as it is wherever a tracer decides how gradients are added.
 
-    ``may_wait=False`` saves memory: see `GradientSum.add_product`.
+    `saves_memory` has every product taken at once; see `GradientSum.add_product`.
     """
     traced = torch.compiler.is_compiling() or in_function_transform() or in_forward_mode()
     if traced or not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    return _Collect.apply(x, GradientSum(may_wait))
+    return _Collect.apply(x, GradientSum(saves_memory))
 
 
 @dataclass
@@ -41,15 +43,16 @@ class _Parts:
         if self.waiting:
             sides = zip(*self.waiting, strict=True)
             d_out, x = (torch.cat(side) if len(side) > 1 else side[0] for side in sides)
-            self.total = d_out.T @ x if self.total is None else self.total.addmm_(d_out.T, x)
+            with without_autocast(x):
+                self.total = d_out.T @ x if self.total is None else self.total.addmm_(d_out.T, x)
             self.waiting = []
 
 
 class GradientSum:
     """The gradient of a `reused` tensor, as far as the running backward pass has come."""
 
-    def __init__(self, may_wait: bool) -> None:
-        self._may_wait = may_wait
+    def __init__(self, saves_memory: bool) -> None:
+        self._saves_memory = saves_memory
         # A backward pass that fails, or is for other tensors, leaves parts that no other may see.
         self._passes: dict[int, _Parts] = defaultdict(_Parts)
 
@@ -72,7 +75,7 @@ class GradientSum:
         parts = self._passes[backward_pass_id()]
         parts.waiting.append((d_out, x))
         size = (d_out.numel() + x.numel()) * x.element_size()
-        if not self._may_wait or size > _SMALL_OPERANDS_BYTES:
+        if self._saves_memory or size > _SMALL_OPERANDS_BYTES:
             parts.multiply()
 
     def take(self) -> Tensor | None:
@@ -82,13 +85,35 @@ class GradientSum:
         return parts.total
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, which adds to the sum of a `reused` weight. That has the product's dtype."""
+    if GradientSum.of(weight) is None:
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x.to(weight.dtype), weight, bias)
+
+
 def weight_gradient(d_out: Tensor, x: Tensor, sum_: GradientSum | None) -> Tensor | None:
     """What the backward pass of ``F.linear(x, weight)`` returns for a weight with this sum."""
     d_out, x = d_out.reshape(-1, d_out.shape[-1]), x.reshape(-1, x.shape[-1]).to(d_out.dtype)
     if sum_ is None:
-        return d_out.T @ x
+        with without_autocast(x):
+            return d_out.T @ x
     sum_.add_product(d_out, x)
     return None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight_sum = GradientSum.of(weight)
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        d_bias = d_out.sum_to_size(d_out.shape[-1]) if for_bias else None
+        return d_out @ weight if for_x else None, weight_gradient(d_out, x, ctx.weight_sum), d_bias
 
 
 class _Collect(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """Conveyer's training loss."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from conveyer_plain import (
@@ -21,8 +23,9 @@ from replaying import ReplayedStep
 from torch.utils.checkpoint import checkpoint
 from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
 
+from slotfuse import use_backend
 from slotfuse.cuda_graph import CapturedStep
-from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
+from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings, SwiGLUFFN
 from slotfuse.models.conveyer.rollout import draw
 from slotfuse.nn import projections
 
@@ -70,6 +73,59 @@ def test_padding_the_products_as_on_a_gpu_changes_nothing(monkeypatch):
     expected = trained(model, *inputs)
     monkeypatch.setitem(projections.COLUMN_ALIGNMENT, "cpu", 64)
     assert_all_close(trained(model, *inputs), expected)
+
+
+@pytest.mark.parametrize("switch", [{}, {"causal_belt_only": True, "grad_checkpointing": True}])
+def test_the_kernels_give_the_fallbacks_gradients_in_two_backward_passes(device, switch):
+    model, inputs = small_model(n_layers=1, **switch).to(device), batch(device=device)
+
+    def second_backward():
+        loss = model(*inputs, rollout=SHORT)
+        torch.autograd.grad(loss, model.m_init, retain_graph=True)
+        return loss
+
+    with use_backend("reference"):
+        expected = trained(model, *inputs)
+    with use_backend("kernel"):
+        assert_all_close(outcome(model, second_backward), expected)
+
+
+def test_blocks_that_differ_are_packed_apart():
+    model = small_model()
+    model.blocks[1].ffn = SwiGLUFFN(model.d_model, 10)
+    model.blocks[0].attn.requires_grad_(False)
+    assert_follows_the_definition(model, model, *batch())
+
+
+def test_the_terms_add_up_to_the_loss_and_follow_their_coefficients():
+    model, (tokens, targets) = small_model(), batch()
+
+    def result(**changes):
+        torch.manual_seed(5)
+        return model(tokens, targets, rollout=replace(SHORT, **changes), return_terms=True)
+
+    usual = result()
+    assert torch.equal(usual.loss, trained(model, tokens, targets)["loss"])
+    torch.testing.assert_close(sum(usual.terms.values()), usual.loss)
+    causal = torch.nn.functional.cross_entropy(model(tokens).transpose(1, 2), targets)
+    torch.testing.assert_close(usual.terms["cross_entropy"], causal)
+    assert usual.n_targets == (targets != -100).sum()
+    for name in "entropy", "consistency":
+        without = result(**{f"{name}_weight": 0.0})
+        assert without.terms[name] == 0 != usual.terms[name]
+        torch.testing.assert_close(without.loss, usual.loss - usual.terms[name])
+
+
+def test_the_shares_of_uneven_batches_add_up_to_the_whole():
+    model, text = small_model(spawn_noise_std=0.0).double().eval(), random_tokens(3, 21)
+
+    def result(rows):
+        options = {"start_tick": 4, "prompt_lengths": torch.full((len(rows),), 5)}
+        return model(rows[:, :-1], rows[:, 1:], rollout=SHORT, return_terms=True, **options)
+
+    whole = result(text)
+    actual = outcome(model, lambda: sum(result(x).share(whole.counts) for x in text.split(2)))
+    assert_all_close(actual, outcome(model, lambda: whole.loss), 1e-9)
 
 
 def test_the_draws_have_the_authors_ranges_and_rates():
@@ -209,8 +265,8 @@ def test_more_ticks_cast_no_more_weights():
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(hooked):
-    model, (tokens, targets), kept = small_model(), batch(), {}
+def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(device, hooked):
+    model, (tokens, targets), kept = small_model().to(device), batch(device=device), {}
     if hooked:
         model.blocks[0].register_forward_hook(lambda *_: None)
 
@@ -218,7 +274,7 @@ def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(hooke
         kept[x.untyped_storage().data_ptr()] = x.shape
         return x
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+    with use_backend("kernel"), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         loss = model(tokens, targets=targets, rollout=SHORT)
     assert loss.requires_grad
     wide = [shape for shape in kept.values() if shape[-1:] == (23,) and shape[0] in (2, 2 * 7)]
@@ -313,6 +369,7 @@ def test_bad_arguments_are_refused():
         "T must be at least 1": lambda: model(tokens[:, :0], targets=targets[:, :0]),
         "start_tick must be an int from 1 to 12": lambda: model(tokens, targets, start_tick=0),
         "prompt_lengths must have": lambda: model(tokens, targets, prompt_lengths=tokens[0]),
+        "return_terms needs targets": lambda: model(tokens, return_terms=True),
         "ticks must be": lambda: RolloutSettings(ticks=0),
         "shortest_prompt must be": lambda: RolloutSettings(longest_prompt=3),
         "corrupt_slots must be": lambda: RolloutSettings(corrupt_slots=20),

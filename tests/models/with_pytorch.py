@@ -48,7 +48,9 @@ def check_replays(step, *inputs):
     with torch.no_grad():
         replayed()
     torch.manual_seed(2)
-    for actual, expected in zip(results[0], step(), strict=True):
+    # Called by itself, the step could read CPU tensors to skip work, and so round differently.
+    ReplayedStep(lambda: results.append(step()), None, warmup=0)()
+    for actual, expected in zip(*results, strict=True):
         assert torch.equal(actual, expected)
 
 

@@ -34,8 +34,8 @@ def test_each_zone_by_hand(backend, device):
     [
         (3, "e expand", (torch.float32, torch.float32)),
         (3, "e e_spawn shift_prob clamp_values", (torch.bfloat16, torch.float32)),
-        (3, "e m shift_prob expand e_spawn m_spawn", (torch.float32, torch.bfloat16)),
-        (9, "e m e_spawn m_spawn clamp_values", (torch.bfloat16, torch.bfloat16)),
+        (3, "e m shift_prob expand m_spawn m_clamp_values", (torch.float32, torch.bfloat16)),
+        (9, "e m e_spawn m_spawn clamp_values m_clamp_values", (torch.bfloat16, torch.bfloat16)),
     ],
 )
 def test_each_channel_has_the_promoted_dtype(front, narrow, dtypes, backend, device):

@@ -9,6 +9,8 @@ from judging import assert_close
 import slotfuse
 from slotfuse import add_rms_norm, rms_norm
 from slotfuse.nn import AddRMSNorm, RMSNorm
+from slotfuse.ops.norm import seeded_add_rms_norm
+from slotfuse.testing import seeded_cotangents
 from slotfuse.testing.norm import ADD_NORM, NORM, normalised
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
@@ -142,3 +144,20 @@ def test_the_module_takes_what_only_pytorch_can():
         assert_close(torch.fx.symbolic_trace(torch.nn.Sequential(ours))(x), theirs(x))
     assert_close(torch.func.vmap(ours)(x), theirs(x))
     assert_close(torch.export.export(ours, (x,)).module()(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "width"),
+    [(torch.bfloat16, 1, 384), (torch.float32, 1e30, 24), (torch.float32, 1, 16400)],
+)
+def test_before_a_product_the_kernel_keeps_its_output_and_not_the_sum(device, dtype, size, width):
+    def op(x, residual, weight, eps):
+        y, total = seeded_add_rms_norm(x, residual, weight, eps, 0.0, None, None, True)
+        kept = [tensor for tensor in y.grad_fn.saved_tensors if tensor is not None]
+        assert [tensor.data_ptr() for tensor in kept if tensor.shape == y.shape] == [y.data_ptr()]
+        return y, total
+
+    inputs = ADD_NORM.inputs(device, dtype, T=2, D=width, weighted=False)
+    inputs["residual"] *= size
+    with slotfuse.use_backend("kernel"):
+        ADD_NORM.check(inputs, op, lambda outputs: [seeded_cotangents(outputs)[0], None])

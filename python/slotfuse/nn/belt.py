@@ -21,12 +21,10 @@ class BeltShift(nn.Module):
         expand: Tensor,
         e_spawn: Tensor,
         m_spawn: Tensor,
-        *,
-        clamp_values: Tensor | None = None,
-        clamp_mask: Tensor | None = None,
+        **clamps: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         belt = (e, m, shift_prob, expand, e_spawn, m_spawn)
-        return belt_shift(*belt, self.front_slots, clamp_values=clamp_values, clamp_mask=clamp_mask)
+        return belt_shift(*belt, self.front_slots, **clamps)
 
     def extra_repr(self) -> str:
         return f"front_slots={self.front_slots}"

@@ -10,6 +10,7 @@ from torch import Tensor
 from slotfuse.backend import takes_kernel
 from slotfuse.nn.projections import PackedLinear, Projection
 from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu
+from slotfuse.reuse import GradientSum, linear, weight_gradient
 from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
 
@@ -24,7 +25,7 @@ class GatedFeedForward:
         packed, down = self.gate_and_up, self.down
         if not isinstance(packed, PackedLinear):
             return down(swiglu(*packed(x)))[0]
-        product = F.linear(x, packed.weight, packed.bias)
+        product = linear(x, packed.weight, packed.bias)
         # The compiler decides for itself what to keep, and torch.func refuses this Function.
         if (
             isinstance(down, PackedLinear)
@@ -44,6 +45,7 @@ class _GatedProduct(torch.autograd.Function):
     def forward(ctx: Any, product: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(product, weight)
         activated = packed_swiglu(product, weight.shape[1])
+        ctx.weight_sum = GradientSum.of(weight)
         ctx.kernel = takes_kernel("packed_swiglu", product)
         return F.linear(activated, weight)
 
@@ -55,5 +57,4 @@ class _GatedProduct(torch.autograd.Function):
         )
         if not ctx.needs_input_grad[1]:
             return d_product, None
-        d_out, activated = (x.reshape(-1, x.shape[-1]) for x in (d_out, activated))
-        return d_product, d_out.T @ activated
+        return d_product, weight_gradient(d_out, activated, ctx.weight_sum)

@@ -33,7 +33,9 @@ class Stream(NamedTuple):
         x, dtype = self.residual, product_dtype(self.residual)
         if self.update is None:
             return rms_norm(x, weight, eps, out_dtype=dtype), x
-        return seeded_add_rms_norm(self.update, x, weight, eps, self.dropout, self.seed, dtype)
+        return seeded_add_rms_norm(
+            self.update, x, weight, eps, self.dropout, self.seed, dtype, feeds_product=True
+        )
 
     def normalize(self, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
         """As `rms_norm`, by a module, which is called unless it is plain."""

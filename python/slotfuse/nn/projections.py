@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.nn.fusion import is_plain
+from slotfuse.ops.stack_weights import stack_weights
 from slotfuse.precision import COLUMN_ALIGNMENT, product_dtype
+from slotfuse.reuse import linear, reused
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
@@ -23,7 +24,11 @@ class PackedLinear:
     widths: list[int]
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        return self.separate(F.linear(x, self.weight, self.bias))
+        return self.separate(linear(x, self.weight, self.bias))
+
+    def reused(self, saves_memory: bool = False) -> "PackedLinear":
+        """The same maps for many calls, which sum the weight's gradient by `slotfuse.reuse`."""
+        return PackedLinear(reused(self.weight, saves_memory), self.bias, self.widths)
 
     def separate(self, product: Tensor) -> Sequence[Tensor]:
         """Each map's output, as a slice of the one product."""
@@ -60,6 +65,12 @@ def pack_layers(
     if len(widths) == 1 and scale is None and not padding and first.dtype == product_dtype(first):
         as_given = zip(weights, biases, strict=True)
         return [PackedLinear(own[0], bias[0] if bias else None, widths) for own, bias in as_given]
+    alike = all((part.shape, part.dtype) == (first.shape, first.dtype) for part in weights[0])
+    by_column = scale is None or scale.shape == (len(weights), 1, first.shape[1])
+    if alike and by_column and not padding and all(bias is None for bias in biases[0]):
+        scales = None if scale is None else scale.squeeze(1)
+        stacks = stack_weights(weights, scales, product_dtype(first))
+        return [PackedLinear(stack, None, widths) for stack in stacks]
 
     stacked = stack_layers(weights)
     if scale is not None:
@@ -93,8 +104,27 @@ def unstack_layers(stacked: Tensor) -> Sequence[Tensor]:
 
 def pack_modules(layers: Sequence[Sequence[nn.Linear]]) -> list[PackedLinear]:
     """`pack_layers` for plain modules."""
-    weights = [[linear.weight for linear in layer] for layer in layers]
-    return pack_layers(weights, [[linear.bias for linear in layer] for layer in layers])
+    weights = [[part.weight for part in layer] for layer in layers]
+    return pack_layers(weights, [[part.bias for part in layer] for layer in layers])
+
+
+def are_alike(blocks: Sequence[nn.Module]) -> bool:
+    """Frozen weights count as another kind, since the backward pass may not have to reach them."""
+    first, *others = (
+        [
+            (
+                x.weight.shape,
+                x.weight.dtype,
+                x.weight.device,
+                x.weight.requires_grad,
+                x.bias is None,
+            )
+            for x in block.modules()
+            if isinstance(x, nn.Linear)
+        ]
+        for block in blocks
+    )
+    return all(other == first for other in others)
 
 
 def fuse(*layers: nn.Linear) -> Projection:

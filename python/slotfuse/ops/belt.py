@@ -22,6 +22,8 @@ def belt_shift(
     *,
     clamp_values: Tensor | None = None,
     clamp_mask: Tensor | None = None,
+    m_clamp_values: Tensor | None = None,
+    m_clamp_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Move both channels of a belt towards slot 0: the front by a slot, the rest by a fraction.
 
@@ -40,6 +42,7 @@ def belt_shift(
             `expand` are unused.
         clamp_values, clamp_mask: broadcast to ``[B, S, D]`` and ``[B, S]``. After the shift, the
             values replace ``e'`` where the mask is true.
+        m_clamp_values, m_clamp_mask: the same for ``m'``.
 
     Returns:
         ``e'`` and ``m'``, each in the dtype that PyTorch promotes its ingredients to.
@@ -54,21 +57,34 @@ def belt_shift(
     check.at_least(1, "S", "D")
     check_front_slots(check.op, front_slots)
     check.within("shift_prob", shift_prob, 0, 1, used=slice(front_slots, None))
-    if (clamp_values is None) != (clamp_mask is None):
-        given = "clamp_mask" if clamp_values is None else "clamp_values"
-        raise ValueError(f"belt_shift: clamp_values and clamp_mask go together, got only {given}")
-    if clamp_values is not None and clamp_mask is not None:
-        if isinstance(clamp_values, Tensor) and not clamp_values.ndim:  # which promotes nothing
-            clamp_values = clamp_values.to(e.dtype)
-        clamp_values = _broadcast("clamp_values", clamp_values, e.shape)
-        clamp_mask = _broadcast("clamp_mask", clamp_mask, shift_prob.shape)
-        check.tensor("clamp_values", clamp_values, "B S D")
-        check.tensor("clamp_mask", clamp_mask, "B S", dtypes=(torch.bool,))
+    clamps = (
+        *_checked_clamp(check, "clamp", clamp_values, clamp_mask, e),
+        *_checked_clamp(check, "m_clamp", m_clamp_values, m_clamp_mask, m),
+    )
 
     run = _forward if takes_kernel(check.op, e) else reference.belt_shift
     if front_slots >= check["S"]:
-        return run(e, m, None, None, e_spawn, m_spawn, clamp_values, clamp_mask, check["S"])
-    return run(e, m, shift_prob, expand, e_spawn, m_spawn, clamp_values, clamp_mask, front_slots)
+        return run(e, m, None, None, e_spawn, m_spawn, *clamps, check["S"])
+    return run(e, m, shift_prob, expand, e_spawn, m_spawn, *clamps, front_slots)
+
+
+def _checked_clamp(
+    check: Arguments, name: str, values: Tensor | None, mask: Tensor | None, channel: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """The values and the mask that clamp `channel`, broadcast to its shape."""
+    values_name, mask_name = f"{name}_values", f"{name}_mask"
+    if values is None and mask is None:
+        return None, None
+    if values is None or mask is None:
+        given = mask_name if values is None else values_name
+        raise ValueError(f"belt_shift: {values_name} and {mask_name} go together, got only {given}")
+    if isinstance(values, Tensor) and not values.ndim:  # which promotes nothing
+        values = values.to(channel.dtype)
+    values = _broadcast(values_name, values, channel.shape)
+    mask = _broadcast(mask_name, mask, channel.shape[:2])
+    check.tensor(values_name, values, "B S D")
+    check.tensor(mask_name, mask, "B S", dtypes=(torch.bool,))
+    return values, mask
 
 
 def check_front_slots(owner: str, front_slots: int) -> None:
@@ -101,25 +117,26 @@ class _Ingredients(NamedTuple):
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    *ingredients, clamp_values, clamp_mask, ctx.front_slots = inputs
-    ctx.clamp_dtype = None if clamp_values is None else clamp_values.dtype
-    ctx.save_for_backward(*ingredients, clamp_mask)
+    *ingredients, clamp_values, clamp_mask, m_values, m_mask, ctx.front_slots = inputs
+    ctx.clamp_dtypes = [None if x is None else x.dtype for x in (clamp_values, m_values)]
+    ctx.save_for_backward(*ingredients, clamp_mask, m_mask)
 
 
 def _gradients(
     ctx: Any, d_e_next: Tensor | None, d_m_next: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    *ingredients, _ = saved
+    *ingredients, _, _ = saved
     e, m, *_ = ingredients
-    *_, clamp_values_learn, _, _ = ctx.needs_input_grad
+    learns = ctx.needs_input_grad[6], ctx.needs_input_grad[8]  # each channel's clamp values
     d_e_next = e.new_zeros(()).expand(e.shape) if d_e_next is None else d_e_next
     d_m_next = m.new_zeros(()).expand(m.shape) if d_m_next is None else d_m_next
-    clamp_dtype = ctx.clamp_dtype if clamp_values_learn else None
-    found = _backward(d_e_next, d_m_next, ctx.front_slots, clamp_dtype, *saved)
-    d_clamp_values = None if clamp_dtype is None else found.pop()
-    d_ingredients = [None if x is None else found.pop(0) for x in ingredients]
-    return *d_ingredients, d_clamp_values, None, None
+    dtypes = [x if wanted else None for x, wanted in zip(ctx.clamp_dtypes, learns, strict=True)]
+    found = _backward(d_e_next, d_m_next, ctx.front_slots, *dtypes, *saved)
+    *d_ingredients, d_clamp_values, d_m_values = (
+        None if x is None else found.pop(0) for x in (*ingredients, *dtypes)
+    )
+    return *d_ingredients, d_clamp_values, None, d_m_values, None, None
 
 
 @kernel_op("belt_shift", save=_save, backward=_gradients)
@@ -132,17 +149,22 @@ def _forward(
     m_spawn: Tensor,
     clamp_values: Tensor | None,
     clamp_mask: Tensor | None,
+    m_values: Tensor | None,
+    m_mask: Tensor | None,
     front_slots: int,
 ) -> tuple[Tensor, Tensor]:
     e_next = e.new_empty(
         e.shape, dtype=reference.promoted_dtype(e, shift_prob, e_spawn, clamp_values)
     )
-    m_next = m.new_empty(m.shape, dtype=reference.promoted_dtype(m, shift_prob, expand, m_spawn))
+    m_next = m.new_empty(
+        m.shape, dtype=reference.promoted_dtype(m, shift_prob, expand, m_spawn, m_values)
+    )
     if holds_data(e_next):
         from slotfuse.triton_kernels import belt
 
         ingredients = _Ingredients(e, m, shift_prob, expand, e_spawn, m_spawn)
-        belt.forward(ingredients, clamp_values, clamp_mask, front_slots, e_next, m_next)
+        clamps = clamp_values, clamp_mask, m_values, m_mask
+        belt.forward(ingredients, clamps, front_slots, e_next, m_next)
     return e_next, m_next
 
 
@@ -152,6 +174,7 @@ def _backward(
     d_m_next: Tensor,
     front_slots: int,
     clamp_dtype: torch.dtype | None,
+    m_clamp_dtype: torch.dtype | None,
     e: Tensor,
     m: Tensor,
     shift_prob: Tensor | None,
@@ -159,14 +182,16 @@ def _backward(
     e_spawn: Tensor,
     m_spawn: Tensor,
     clamp_mask: Tensor | None,
+    m_mask: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of the floating arguments that are present, then that of the clamp values."""
+    """The gradients of the floating arguments that are present, then those of clamp values."""
     ingredients = _Ingredients(e, m, shift_prob, expand, e_spawn, m_spawn)
     gradients = [None if x is None else x.new_empty(x.shape) for x in ingredients]
-    gradients.append(None if clamp_dtype is None else e.new_empty(e.shape, dtype=clamp_dtype))
+    for dtype in clamp_dtype, m_clamp_dtype:
+        gradients.append(None if dtype is None else e.new_empty(e.shape, dtype=dtype))
     made = [gradient for gradient in gradients if gradient is not None]
     if holds_data(made[0]):
         from slotfuse.triton_kernels import belt
 
-        belt.backward(ingredients, clamp_mask, front_slots, d_e_next, d_m_next, gradients)
+        belt.backward(ingredients, (clamp_mask, m_mask), front_slots, d_e_next, d_m_next, gradients)
     return made

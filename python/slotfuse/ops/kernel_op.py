@@ -55,7 +55,8 @@ def kernel_op(
 
     The function takes annotated positional arguments, changes none of them, returns new tensors,
     and launches only if `holds_data` for them. So it is also its own shape rule under tracing.
-    One without a derivative may add to the arguments that `adds_to` names, in place.
+    One without a derivative may add to the arguments that `adds_to` names, in place. It may also
+    take lists of tensors, and is then never replayed.
 
     ``save(ctx, inputs, output)`` and ``backward(ctx, *gradients)`` are those of an autograd
     Function. The gradient of an unused output arrives as None, but never all of them at once.
@@ -79,17 +80,25 @@ def kernel_op(
         def call(*args: Any) -> R:
             if torch.compiler.is_compiling() or in_dispatch_mode():
                 return registered(*args)
-            needs_grad = False
+            needs_grad = has_list = False
             for arg in args:
                 if type(arg) in _PLAIN_TENSORS and values_are_in_memory(arg):
                     needs_grad = needs_grad or arg.requires_grad
                 elif type(arg) not in OPTION_TYPES:
-                    return registered(*args)
+                    if type(arg) is not list or not all(map(_is_plain, arg)):
+                        return registered(*args)
+                    has_list = True
+            if has_list:
+                return launch(*args)  # type: ignore[call-arg]
             return (tracked if needs_grad and torch.is_grad_enabled() else untracked)(*args)
 
         return call  # type: ignore[return-value]
 
     return decorate
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TENSORS and values_are_in_memory(tensor)
 
 
 def _attach_autograd(

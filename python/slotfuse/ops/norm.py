@@ -76,8 +76,13 @@ def seeded_add_rms_norm(
     dropout: float,
     seed: Tensor | None,
     out_dtype: torch.dtype | None,
+    feeds_product: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`add_rms_norm` for a caller who may have drawn the kernel's `seed` along with others."""
+    """`add_rms_norm` for a caller who may have drawn the kernel's `seed` along with others.
+
+    `feeds_product` says that a matrix product will keep ``y`` for its backward pass. Without a
+    weight, the kernel then shares that tensor in place of keeping the sum.
+    """
     check = Arguments("add_rms_norm")
     out_dtype = _check(check, x, weight, out_dtype)
     check.tensor("residual", residual, "... D")
@@ -90,7 +95,8 @@ def seeded_add_rms_norm(
         return reference.add_rms_norm(x, residual, weight, eps, dropout, out_dtype)
     if dropout and seed is None:
         seed = draw_seeds(1, x.device)
-    return _add_forward(x, residual, weight, eps, seed, float(dropout), out_dtype)
+    keeps_y = feeds_product and weight is None
+    return _add_forward(x, residual, weight, eps, seed, float(dropout), out_dtype, keeps_y)[:2]
 
 
 def checked_eps(op: str, eps: float | None, *activations: Tensor) -> float:
@@ -134,34 +140,36 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     learns = weight is not None and ctx.needs_input_grad[1]
-    found = _backward(x, weight, d_y, None, ctx.eps, None, 0.0, None, learns)
+    found = _backward(x, weight, d_y, None, ctx.eps, None, 0.0, None, learns, None, x.dtype)
     d_x, _, d_weight = _named(found, False, learns)
     return d_x, d_weight, None, None
 
 
 def _add_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, residual, weight, ctx.eps, seed, ctx.dropout, _ = inputs
-    ctx.dtypes = x.dtype, residual.dtype
-    _, total = output
-    ctx.save_for_backward(total, weight, seed)
+    x, residual, weight, ctx.eps, seed, ctx.dropout, _, keeps_y = inputs
+    y, total, scales = output
+    ctx.dtypes, ctx.dtype = (x.dtype, residual.dtype), total.dtype
+    ctx.mark_non_differentiable(scales)
+    ctx.save_for_backward(y if keeps_y else total, weight, seed, scales if keeps_y else None)
 
 
 def _add_gradients(
-    ctx: Any, d_y: Tensor | None, d_total: Tensor | None
+    ctx: Any, d_y: Tensor | None, d_total: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    total, weight, seed = ctx.saved_tensors
+    kept, weight, seed, scales = ctx.saved_tensors
     learns = weight is not None and ctx.needs_input_grad[2] and d_y is not None
     if d_y is None and seed is None:
-        return d_total, d_total, *[None] * 5
+        return d_total, d_total, *[None] * 6
     if d_y is None:
-        d_y = total.new_zeros(total.shape[-1]).expand_as(total)
+        d_y = kept.new_zeros(kept.shape[-1]).expand_as(kept)
     # The same launch makes a second gradient for a term that was dropped, or that is narrower.
-    apart = [seed is not None or ctx.dtypes[0] != total.dtype]
-    apart.append(not apart[0] and ctx.dtypes[1] != total.dtype)
+    apart = [seed is not None or ctx.dtypes[0] != ctx.dtype]
+    apart.append(not apart[0] and ctx.dtypes[1] != ctx.dtype)
     copy_dtype = ctx.dtypes[apart.index(True)] if any(apart) else None
-    found = _backward(total, weight, d_y, d_total, ctx.eps, seed, ctx.dropout, copy_dtype, learns)
+    options = ctx.eps, seed, ctx.dropout, copy_dtype, learns, scales, ctx.dtype
+    found = _backward(kept, weight, d_y, d_total, *options)
     d_sum, d_copy, d_weight = _named(found, any(apart), learns)
-    return *[d_copy if copied else d_sum for copied in apart], d_weight, *[None] * 4
+    return *[d_copy if copied else d_sum for copied in apart], d_weight, *[None] * 5
 
 
 @kernel_op("rms_norm", save=_save, backward=_gradients)
@@ -183,14 +191,16 @@ def _add_forward(
     seed: Tensor | None,
     dropout: float,
     out_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
+    keeps_y: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
     y = x.new_empty(x.shape, dtype=out_dtype)
     total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    scales = x.new_empty(x.shape[:-1] if keeps_y else (0,), dtype=wide_dtype(total))
     if holds_data(y):
         from slotfuse.triton_kernels import norm
 
-        norm.forward(x, residual, weight, eps, y, total, seed, dropout)
-    return y, total
+        norm.forward(x, residual, weight, eps, y, total, seed, dropout, scales if keeps_y else None)
+    return y, total, scales
 
 
 @kernel_op("rms_norm_backward")
@@ -204,13 +214,15 @@ def _backward(
     dropout: float,
     copy_dtype: torch.dtype | None,
     learns: bool,
+    scales: Tensor | None,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
     """The gradient of `x` plus `d_stream`; then, if asked for, a copy and the weight's gradient."""
-    d_x = x.new_empty(x.shape)
+    d_x = x.new_empty(x.shape, dtype=dtype)
     d_x_copy = None if copy_dtype is None else x.new_empty(x.shape, dtype=copy_dtype)
     d_weight = weight.new_empty(weight.shape) if weight is not None and learns else None
     if holds_data(d_x):
         from slotfuse.triton_kernels import norm
 
-        norm.backward(x, weight, d_y, d_stream, eps, d_x, d_x_copy, d_weight, seed, dropout)
+        norm.backward(x, weight, d_y, d_stream, eps, d_x, d_x_copy, d_weight, seed, dropout, scales)
     return [gradient for gradient in (d_x, d_x_copy, d_weight) if gradient is not None]

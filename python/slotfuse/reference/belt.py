@@ -24,6 +24,8 @@ def belt_shift(
     m_spawn: Tensor,
     clamp_values: Tensor | None,
     clamp_mask: Tensor | None,
+    m_values: Tensor | None,
+    m_mask: Tensor | None,
     front_slots: int,
 ) -> tuple[Tensor, Tensor]:
     """`shift_prob` and `expand` are None for the plain shift."""
@@ -31,9 +33,11 @@ def belt_shift(
     m_next = _shift(m, shift_prob, expand, m_spawn, front_slots)
     if clamp_values is not None and clamp_mask is not None:
         e_next = torch.where(clamp_mask[..., None], clamp_values, e_next)
+    if m_values is not None and m_mask is not None:
+        m_next = torch.where(m_mask[..., None], m_values, m_next)
     return (
         e_next.to(promoted_dtype(e, shift_prob, e_spawn, clamp_values)),
-        m_next.to(promoted_dtype(m, shift_prob, expand, m_spawn)),
+        m_next.to(promoted_dtype(m, shift_prob, expand, m_spawn, m_values)),
     )
 
 

@@ -24,27 +24,25 @@ def prefix_attention(
     used = keys.shape[1]
     if mask is not None and used < room:
         mask = torch.cat([mask[..., :used], mask[..., room:]], -1)
-    mask_with_lengths = visible(lengths, mask, used, tokens)
+    seen = mask if lengths is None else visible(lengths, mask, used, tokens)
 
     q_and_k, v = qkv.to(wide).permute(2, 0, 3, 1, 4).split([2, 1])  # [., B, H, T, D]
     q, k = rotate(q_and_k, cos[:, None].to(wide), sin[:, None].to(wide))
     q, keys, values = q * size**-0.5, *(x.to(wide).transpose(1, 2) for x in (keys, values))
     with without_autocast(qkv):
         logits = torch.cat([q @ keys.mT, q @ k.mT], -1)
-        if mask_with_lengths is not None:
+        if seen is not None:
             hidden = torch.finfo(wide).min
-            logits = logits.where(mask_with_lengths[:, None], hidden)
+            logits = logits.where(seen[:, None], hidden)
         to_prefix, to_own = logits.softmax(-1).split([used, tokens], -1)
         out = (to_prefix @ values + to_own @ v.squeeze(0)).transpose(1, 2)
-    if mask is not None and mask_with_lengths is not None:
-        out = out * mask_with_lengths.any(-1)[..., None, None]
+    if mask is not None and seen is not None:
+        out = out * seen.any(-1)[..., None, None]
     return out.to(qkv.dtype).contiguous()
 
 
-def visible(lengths: Tensor | None, mask: Tensor | None, room: int, tokens: int) -> Tensor | None:
+def visible(lengths: Tensor, mask: Tensor | None, room: int, tokens: int) -> Tensor:
     """Both limits on what a token sees as one mask, which broadcasts to ``[B, T, room + T]``."""
-    if lengths is None:
-        return mask
     places = torch.arange(room + tokens, device=lengths.device)
     filled = (places < lengths.view(-1, 1, 1)) | (places >= room)
     return filled if mask is None else filled & mask

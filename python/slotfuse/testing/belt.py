@@ -17,6 +17,8 @@ def definition(
     front_slots: int,
     clamp_values: Tensor | None,
     clamp_mask: Tensor | None,
+    m_clamp_values: Tensor | None,
+    m_clamp_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     n_slots = e.shape[1]
     es, ms, p = [*e.unbind(1), e_spawn], [*m.unbind(1), m_spawn], shift_prob[..., None].unbind(1)
@@ -31,6 +33,8 @@ def definition(
             m_slot = p[i] * ms[i + 1] + (1 - p[i]) * ms[i]
         if clamp_mask is not None and clamp_values is not None:
             e_slot = torch.where(clamp_mask[:, i, None], clamp_values[:, i], e_slot)
+        if m_clamp_mask is not None and m_clamp_values is not None:
+            m_slot = torch.where(m_clamp_mask[:, i, None], m_clamp_values[:, i], m_slot)
         e_next.append(e_slot)
         m_next.append(m_slot)
     return torch.stack(e_next, 1), torch.stack(m_next, 1)
@@ -47,16 +51,19 @@ def make(B: int = 2, S: int = 9, D: int = 24, F: int = 3, clamp: bool = True) ->
         "front_slots": F,
         "clamp_values": randn(B, S, D) if clamp else None,
         "clamp_mask": torch.rand(B, S) < 0.3 if clamp else None,
+        "m_clamp_values": randn(B, S, D) if clamp else None,
+        "m_clamp_mask": torch.rand(B, S) < 0.3 if clamp else None,
     }
 
 
+_CLAMPS = ("clamp_values", "clamp_mask", "m_clamp_values", "m_clamp_mask")
 BELT = Case(
     name="belt_shift",
     op=slotfuse.belt_shift,
     definition=definition,
     make=make,
     activations=("e", "expand"),
-    batched=("e", "m", "shift_prob", "expand", "e_spawn", "m_spawn", "clamp_values", "clamp_mask"),
+    batched=("e", "m", "shift_prob", "expand", "e_spawn", "m_spawn", *_CLAMPS),
     tiny={"S": 6, "D": 3, "F": 3},
     awkward=(
         {"S": 1, "F": 1},

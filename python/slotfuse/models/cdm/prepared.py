@@ -15,7 +15,7 @@ from slotfuse.models.cdm.memory import Routing, SlotCrossAttention, SlotGates, S
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain, is_watched, runs_as
 from slotfuse.nn.pre_norm import Stream, add_dropped, dropout_seeds, normalize
-from slotfuse.nn.projections import pack_modules
+from slotfuse.nn.projections import are_alike, pack_modules
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.precision import wide_dtype
 
@@ -107,7 +107,7 @@ def prepare(blocks: Sequence[Any], sequences: int = 1) -> list[PreparedBlock]:
     They then take batches of so many `sequences`, or any batch if they are given a `LayerState`.
     """
     plain = [(can_fold(block), is_plain(block.ffn, FFN)) for block in blocks]
-    if len(blocks) > 1 and not (all(map(all, plain)) and _are_alike(blocks)):
+    if len(blocks) > 1 and not (all(map(all, plain)) and are_alike(blocks)):
         return [prepare([block], sequences)[0] for block in blocks]
     folded: Any = fold(blocks, sequences) if plain[0][0] else [None] * len(blocks)
     if not plain[0][1]:
@@ -133,22 +133,3 @@ def can_skip_slots(block: Any) -> bool:
 def _is_affine(layer: nn.Module) -> bool:
     """A linear layer, parametrized or not, or a LoRA layer as PEFT and loralib name its parts."""
     return (runs_as(layer, nn.Linear) or hasattr(layer, "lora_A")) and not is_watched(layer)
-
-
-def _are_alike(blocks: Sequence[nn.Module]) -> bool:
-    """Frozen weights count as another kind, since the backward pass may not have to reach them."""
-    first, *others = (
-        [
-            (
-                x.weight.shape,
-                x.weight.dtype,
-                x.weight.device,
-                x.weight.requires_grad,
-                x.bias is None,
-            )
-            for x in block.modules()
-            if isinstance(x, nn.Linear)
-        ]
-        for block in blocks
-    )
-    return all(other == first for other in others)

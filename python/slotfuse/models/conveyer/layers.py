@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.conveyer.attention import KeysValues, Placement, self_attention, swap_layout
 from slotfuse.models.conveyer.config import ConveyerConfig
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import add_normalize, normalize
+from slotfuse.ops.swiglu import swiglu
 
 NORM_EPS = 1e-6
 
@@ -26,7 +26,7 @@ class SwiGLUFFN(nn.Module):
         self.drop = nn.Dropout(dropout) if dropout > 0 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.drop(self.w_down(F.silu(self.w_gate(x)) * self.w_up(x)))
+        return self.drop(self.w_down(swiglu(self.w_gate(x), self.w_up(x))))
 
 
 class ConveyerAttention(nn.Module):
@@ -58,11 +58,13 @@ class ConveyerAttention(nn.Module):
         Those and `layer_kv`, the prefix's, are ``[B, H, tokens, head_dim]``. `is_causal` takes the
         place of `attn_mask`.
         """
-        at = Placement(cos, sin, None if is_causal else attn_mask, is_causal)
+        at = Placement(
+            cos, sin, None if is_causal else attn_mask, is_causal, returns_keys=return_new_kv
+        )
         prefix = None if layer_kv is None else swap_layout(*layer_kv)
         dropout = self.dropout if self.training else 0.0
         out, own = self_attention(self.qkv(x), self.n_heads, dropout, at, prefix)
-        return self.proj(out), swap_layout(*own) if return_new_kv else None
+        return self.proj(out), None if own is None else swap_layout(*own)
 
 
 class ConveyerBlock(nn.Module):

@@ -15,6 +15,7 @@ from slotfuse.models.conveyer.network import ConveyerNetwork, check_clamp, check
 from slotfuse.models.conveyer.rollout import draw, longest_row, rollout_loss
 from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
 from slotfuse.nn.padding import right_padded
+from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.torch_internals import assert_on_device, in_function_transform
 
@@ -40,7 +41,8 @@ class ConveyerDiffusionLM(ConveyerNetwork):
         rollout: RolloutSettings | None = None,
         start_tick: Tensor | int | None = None,
         prompt_lengths: Tensor | None = None,
-    ) -> Tensor:
+        return_terms: bool = False,
+    ) -> Tensor | LossTerms:
         """The training loss, or without `targets` the next-token logits ``[B, T, V]``.
 
         Args:
@@ -52,6 +54,7 @@ class ConveyerDiffusionLM(ConveyerNetwork):
             start_tick: the first tick, from 1 to the longest row's length. Drawn by default.
             prompt_lengths: ``[B]``, how many tokens of each row the belt is given rather than
                 scored on. Drawn by default.
+            return_terms: return a `slotfuse.nn.LossTerms` in place of the loss.
         """
         check = Arguments("ConveyerDiffusionLM")
         check.tensor("tokens", tokens, "B T", dtypes=INTEGERS)
@@ -59,11 +62,15 @@ class ConveyerDiffusionLM(ConveyerNetwork):
         check.at_least(1, "T")
         batch = right_padded(check, tokens, targets, attention_mask)
         if batch.targets is None:
+            if return_terms:
+                raise ValueError("ConveyerDiffusionLM: return_terms needs targets, got None")
             return batch.restore(self.forward_causal_and_cache(batch.tokens, 0)[0])
         lengths, settings = batch.lengths(), RolloutSettings() if rollout is None else rollout
         start = None if start_tick is None else _checked_start(check, start_tick, lengths)
         draws = draw(self, lengths, settings, start, prompt_lengths)
-        return rollout_loss(self, batch.tokens, batch.targets, lengths, settings, draws)
+        return rollout_loss(
+            self, batch.tokens, batch.targets, lengths, settings, draws, return_terms
+        )
 
     @torch.no_grad()
     def generate(

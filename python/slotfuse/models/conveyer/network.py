@@ -9,16 +9,19 @@ from torch import Tensor, nn
 from slotfuse.models.conveyer.attention import KeysValues, Placement, swap_layout
 from slotfuse.models.conveyer.config import ConveyerConfig, check_config
 from slotfuse.models.conveyer.layers import NORM_EPS, ConveyerBlock
-from slotfuse.models.conveyer.prepared_block import PreparedBlock, Stream
+from slotfuse.models.conveyer.prepared_block import PreparedBlock, prepare_blocks
 from slotfuse.models.conveyer.rotary import RotaryEmbedding
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PendingShift, PrefixKVCache
 from slotfuse.models.conveyer.tick import PreparedModel
-from slotfuse.nn.fusion import runs_as
+from slotfuse.nn.fusion import is_plain, runs_as
 from slotfuse.nn.loading import Loadable
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.nn.projections import Projection, fuse, product_dtype
+from slotfuse.nn.pre_norm import Stream
+from slotfuse.nn.projections import PackedLinear, Projection, fuse
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift
+from slotfuse.precision import product_dtype
+from slotfuse.reuse import reused
 
 INIT_STD = 0.02
 _FRONT_PRIOR = 6.0
@@ -177,7 +180,11 @@ class ConveyerNetwork(Loadable):
                 f"{self.d_model}], got {list(e.shape)} and {list(m.shape)}"
             )
         self.move_tables(e.device)
-        x = e[:, :slots] + self.slot_emb(torch.arange(slots, device=e.device))
+        if slots == self.belt_size and is_plain(self.slot_emb, nn.Embedding):
+            x = self.slot_emb.weight
+        else:
+            x = self.slot_emb(torch.arange(slots, device=e.device))
+        x = x + e[:, :slots]
         if self.cfg.use_thought_highway:
             x = torch.addcmul(x, self.alpha_schedule[:slots, None].to(x.dtype), m[:, :slots])
         return self.dough_norm(x)
@@ -193,7 +200,7 @@ class ConveyerNetwork(Loadable):
         x = self.compose_dough_inputs(belt, active_slots=slots)
         cos, sin = self.rope.get_cos_sin(belt.tick + self.get_slot_target_offsets(slots))
         mask = self._build_belt_mask(slots, 0 if kv_cache is None else kv_cache.seq_len, x.device)
-        thought, at = belt.m_thought[:, :slots], Placement(cos, sin, mask)
+        thought, at = belt.m_thought[:, :slots], Placement(cos, sin, mask, returns_keys=False)
         return prepare(self, packed=False).tick(x, thought, at, _prefixes(kv_cache)).out
 
     def shift_belt_left(
@@ -226,24 +233,29 @@ class ConveyerNetwork(Loadable):
 
 def prepare(model: ConveyerNetwork, *, packed: bool) -> PreparedModel:
     """Make `model` ready to tick. `packed` copies its weights together, which pays over many."""
+    recomputes = model.training and model.cfg.grad_checkpointing
 
     def projection(*layers: nn.Linear) -> Projection:
-        return fuse(*layers) if packed else lambda x: [layer(x) for layer in layers]
+        fused = fuse(*layers) if packed else lambda x: [layer(x) for layer in layers]
+        return fused.reused(recomputes) if isinstance(fused, PackedLinear) else fused
 
     model.move_tables(model.m_init.device)
     embedding = model.tok_emb.weight
+    blocks = [PreparedBlock(block, None) for block in model.blocks]
     return PreparedModel(
-        blocks=[PreparedBlock(block, packed) for block in model.blocks],
+        blocks=prepare_blocks(list(model.blocks), recomputes) if packed else blocks,
         final_norm=model.final_norm,
         lm_head=projection(model.lm_head),
         slot_heads=projection(model.thought_cand, model.thought_gate, model.shift_head),
         expand_head=projection(model.expand_head),
-        embedding=embedding.to(product_dtype(embedding)) if packed else embedding,
+        embedding=reused(embedding.to(product_dtype(embedding)), recomputes)
+        if packed
+        else embedding,
         temperatures=model.tau_schedule,
         shift_prior=model.shift_prior.to(embedding.dtype),
         moving_slots=moving_slots(model),
         has_thoughts=model.cfg.use_thought_highway,
-        recomputes_blocks=model.training and model.cfg.grad_checkpointing,
+        recomputes_blocks=recomputes,
     )
 
 
@@ -276,13 +288,13 @@ def shift(
     tail: tuple[Tensor, Tensor],
     clamp_values: Tensor | None = None,
     clamp_mask: Tensor | None = None,
+    **m_clamp: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The belt's embeddings and thoughts after a tick. `tail` is a new slot's, ``[B, 1, D]``."""
     belt = (out.e_soft, out.m_updated, out.shift_prob, out.expand_cand)
     e_tail, m_tail = (channel.squeeze(1) for channel in tail)
-    return belt_shift(
-        *belt, e_tail, m_tail, moving_slots(model), clamp_values=clamp_values, clamp_mask=clamp_mask
-    )
+    e_clamp = {"clamp_values": clamp_values, "clamp_mask": clamp_mask}
+    return belt_shift(*belt, e_tail, m_tail, moving_slots(model), **e_clamp, **m_clamp)
 
 
 def add_spawn_noise(

@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.models.conveyer.attention import Placement
+from slotfuse.models.conveyer.attention import KeysValues, Placement
 from slotfuse.models.conveyer.config import RolloutSettings
-from slotfuse.models.conveyer.head import SlotLosses, SlotTargets, score_slots
 from slotfuse.models.conveyer.network import (
     ConveyerNetwork,
     add_spawn_noise,
@@ -23,11 +22,16 @@ from slotfuse.models.conveyer.network import (
     shift,
 )
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput
+from slotfuse.models.conveyer.tick import SlotTargets
 from slotfuse.models.idle import with_idle_parameters
-from slotfuse.nn.attention import additive_mask
 from slotfuse.nn.loss import cross_entropy, head_cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX
+from slotfuse.nn.terms import LossTerms
 from slotfuse.precision import wide_dtype
+from slotfuse.reference.read_slots import slot_losses
+from slotfuse.reuse import reused
+
+TERMS = ("cross_entropy", "belt_cross_entropy", "entropy", "consistency")
 
 
 class Draws(NamedTuple):
@@ -93,16 +97,25 @@ def rollout_loss(
     lengths: Tensor,
     settings: RolloutSettings,
     draws: Draws,
-) -> Tensor:
+    return_terms: bool,
+) -> Tensor | LossTerms:
     """The causal cross-entropy plus the mean of the ticks' losses."""
     count = settings.ticks if settings.ticks <= tokens.shape[1] else tokens.shape[1]
+    if count < settings.ticks:
+        draws = Draws(draws.start, draws.prompt_lengths, *(x[:count] for x in draws[2:]))
     ticks = draws.start + torch.arange(count, device=tokens.device)
     plans, scored = _plan(model, tokens, targets, lengths, ticks, draws)
     run = _through_methods if has_replaced_methods(model) else _fused
     causal_loss, losses = run(model, tokens, targets, ticks, plans)
+    means, weights = _weigh(model, torch.stack(losses), scored, settings)
     # A batch takes no more ticks than its longest row has tokens. Any others scored nothing.
-    belt_loss = _weigh(model, losses, scored, settings) / longest_row(lengths).clamp_max(count)
-    return with_idle_parameters(causal_loss + belt_loss, model.parameters())
+    belt_terms = means.sum(0) / longest_row(lengths).clamp_max(count)
+    causal_loss = with_idle_parameters(causal_loss, model.parameters())
+    loss = causal_loss + belt_terms.sum()
+    if not return_terms:
+        return loss
+    terms, counts = [causal_loss, *belt_terms], [(targets != IGNORE_INDEX).sum(), *weights.sum(0)]
+    return LossTerms(loss, *(dict(zip(TERMS, x, strict=True)) for x in (terms, counts)))
 
 
 def _plan(
@@ -114,7 +127,7 @@ def _plan(
     draws: Draws,
 ) -> tuple[list[TickPlan], Tensor]:
     """Each tick's plan, and which slots are scored, ``[N, B, S]``."""
-    count, length = ticks.shape[0], tokens.shape[1]
+    length = tokens.shape[1]
     positions = ticks[:, None] + model.get_slot_target_offsets()  # [N, S]
 
     def at(rows: Tensor, places: Tensor) -> Tensor:
@@ -123,11 +136,11 @@ def _plan(
     in_prompt = positions[:, None] < draws.prompt_lengths.minimum(lengths)[:, None]
     wanted = at(targets, positions - 1)
     scored = ~in_prompt & (positions[:, None] <= length) & (wanted != IGNORE_INDEX)
-    corrupted = draws.corrupted[:count] & ~in_prompt
+    corrupted = draws.corrupted & ~in_prompt
 
     # A slot in the prompt holds its token. A corrupted one is half a random token, half a spawn.
-    e, m = draws.e_spawn[:count], draws.m_spawn[:count]
-    embedded = model.tok_emb(at(tokens, positions).where(in_prompt, draws.noise_tokens[:count]))
+    e, m = draws.e_spawn, draws.m_spawn
+    embedded = model.tok_emb(at(tokens, positions).where(in_prompt, draws.noise_tokens))
     e = torch.lerp(e, embedded.to(e.dtype), (in_prompt + 0.5 * corrupted)[..., None].to(e.dtype))
     parts = (e, in_prompt | corrupted, m, corrupted, wanted.where(scored, 0).long())
     return [TickPlan(*tick) for tick in zip(*[x.unbind() for x in parts], strict=True)], scored
@@ -135,31 +148,34 @@ def _plan(
 
 def _fused(
     model: ConveyerNetwork, tokens: Tensor, targets: Tensor, ticks: Tensor, plans: list[TickPlan]
-) -> tuple[Tensor, list[SlotLosses]]:
-    """The causal loss and each tick's. Every tick takes all T keys, and masks the later ones."""
+) -> tuple[Tensor, list[Tensor]]:
+    """The causal loss and each tick's. A tick is given all T keys, and told how many to read."""
     (batch, length), device, slots = tokens.shape, tokens.device, model.belt_size
     prepared = prepare(model, packed=True)
     stream, prefixes = causal_pass(model, prepared, tokens)
     causal_loss = head_cross_entropy(prepared.hidden(stream), model.lm_head, targets)
     del stream
+    prefixes = [KeysValues(reused(keys), reused(values)) for keys, values in prefixes]
 
     cos, sin = model.rope.get_cos_sin(ticks[:, None] + model.get_slot_target_offsets())
-    keys = torch.arange(length + slots, device=device)
-    on_belt, causal = keys >= length, model._build_belt_mask(slots, length, device)
-    on_belt = on_belt if causal is None else on_belt & causal
-    visible = on_belt | (keys < ticks.clamp_max(length).view(-1, 1, 1, 1, 1))
-    masks = additive_mask(visible, prefixes[0].keys.dtype)
+    mask = model._build_belt_mask(slots, length, device)
 
-    means = model.spawn_raw_dough(batch, 1, device, deterministic=True)
+    # With a slice of its own for each tick, the means' gradient is summed once.
+    e_means, m_means = (
+        means.unflatten(0, (len(plans), batch)).unbind()
+        for means in model.spawn_raw_dough(len(plans) * batch, 1, device, deterministic=True)
+    )
     belt = BeltState(*model.spawn_raw_dough(batch, slots, device), ticks[0])
     plans[0].apply_to(belt)
     losses, out = [], None
     for index, plan in enumerate(plans):
         if out is not None:
-            e, m = shift(model, out, add_spawn_noise(model.cfg, *means), plan.e, plan.replaces_e)
-            belt = BeltState(e, torch.where(plan.replaces_m[..., None], plan.m, m), ticks[index])
+            tail = add_spawn_noise(model.cfg, e_means[index], m_means[index])
+            m_clamp = {"m_clamp_values": plan.m, "m_clamp_mask": plan.replaces_m}
+            e, m = shift(model, out, tail, plan.e, plan.replaces_e, **m_clamp)
+            belt = BeltState(e, m, ticks[index])
         x, slot_targets = model.compose_dough_inputs(belt), _slot_targets(model, plan, out)
-        at = Placement(cos[index], sin[index], masks[index])
+        at = Placement(cos[index], sin[index], mask, returns_keys=False, prefix_length=ticks[index])
         out, _, tick_losses = prepared.tick(x, belt.m_thought, at, prefixes, slot_targets)
         assert tick_losses is not None
         losses.append(tick_losses)
@@ -168,7 +184,7 @@ def _fused(
 
 def _through_methods(
     model: ConveyerNetwork, tokens: Tensor, targets: Tensor, ticks: Tensor, plans: list[TickPlan]
-) -> tuple[Tensor, list[SlotLosses]]:
+) -> tuple[Tensor, list[Tensor]]:
     """As `_fused`, with the same draws, by calling the public methods as their author does."""
     batch, length = tokens.shape
     logits, cache = model.forward_causal_and_cache(tokens, length)
@@ -185,7 +201,7 @@ def _through_methods(
         out = model.forward_belt(belt, prefix)
         probs = out.probs.to(wide_dtype(out.probs))
         log_probs = probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
-        losses.append(score_slots(out.logits, probs, log_probs, slot_targets))
+        losses.append(slot_losses(out.logits, probs, log_probs, *slot_targets))
     return cross_entropy(logits, targets), losses
 
 
@@ -197,24 +213,18 @@ def _slot_targets(
 
 
 def _weigh(
-    model: ConveyerNetwork, losses: list[SlotLosses], scored: Tensor, settings: RolloutSettings
-) -> Tensor:
-    """The sum over the ticks of each one's loss."""
-    terms = SlotLosses(*[torch.stack(term) for term in zip(*losses, strict=True)])
-    slot = torch.arange(model.belt_size, device=scored.device, dtype=terms.entropy.dtype)
-    r = slot / max(model.belt_size - 1, 1)
+    model: ConveyerNetwork, losses: Tensor, scored: Tensor, settings: RolloutSettings
+) -> tuple[Tensor, Tensor]:
+    """From ``[N, B, S, 3]``, each tick's three terms and the weight of the slots in each."""
+    slot = torch.arange(model.belt_size, device=scored.device, dtype=losses.dtype)
+    r, ones = slot / max(model.belt_size - 1, 1), torch.ones_like(slot)
     nearness = settings.far_weight + (1 - settings.far_weight) * (1 - r) ** settings.weight_power
-    in_front = slot < model.front_slots - 1
-
-    def mean(values: Tensor, weights: Tensor) -> Tensor:
-        total = weights.sum((1, 2))
-        return (values * weights).sum((1, 2)) / total.where(total > 0, 1)
-
-    return (
-        mean(terms.cross_entropy, scored * nearness)
-        - settings.entropy_weight * mean(terms.entropy * r, scored)
-        + settings.consistency_weight * mean(terms.divergence, scored & in_front)
-    ).sum()
+    in_front = (slot < model.front_slots - 1).to(slot.dtype)
+    weights = scored[..., None] * torch.stack([nearness, ones, in_front], -1)
+    factors = [ones, -settings.entropy_weight * r, settings.consistency_weight * ones]
+    totals = weights.sum((1, 2))
+    sums = (losses * (weights * torch.stack(factors, -1))).sum((1, 2))
+    return sums / totals.where(totals > 0, 1), totals
 
 
 def _uniform(least: Tensor | int, most: Tensor) -> Tensor:

@@ -2,26 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from slotfuse.models.conveyer.attention import KeysValues, Placement, Prefix, recomputed
-from slotfuse.models.conveyer.head import SlotLosses, SlotTargets, read_slots
-from slotfuse.models.conveyer.prepared_block import PreparedBlock, Stream
+from slotfuse.models.conveyer.attention import KeysValues, Placement, Prefix
+from slotfuse.models.conveyer.prepared_block import PreparedBlock
 from slotfuse.models.conveyer.state import BeltStepOutput
-from slotfuse.nn.pre_norm import add_normalize, normalize
+from slotfuse.nn.pre_norm import Stream
 from slotfuse.nn.projections import Projection
+from slotfuse.ops.gate_thoughts import gate_thoughts
+from slotfuse.ops.read_slots import read_slots
+from slotfuse.precision import product_dtype
+from slotfuse.torch_internals import in_function_transform
+
+
+class SlotTargets(NamedTuple):
+    """What the slots of one tick are scored against."""
+
+    tokens: Tensor  # [B, S]
+    earlier_logits: Tensor | None  # [B, F - 1, V]: the last tick's front, moved on by a slot
 
 
 class Tick(NamedTuple):
     """What a tick computes."""
 
     out: BeltStepOutput
-    keys_values: list[KeysValues]  # of each block, for the tokens of this pass
-    losses: SlotLosses | None
+    keys_values: list[KeysValues]  # of each block, for the tokens of this pass, if asked for
+    losses: Tensor | None  # [B, S, 3], as `read_slots` gives them
 
 
 @dataclass
@@ -45,21 +55,27 @@ class PreparedModel:
     ) -> tuple[Stream, list[KeysValues]]:
         """The stream after the last block, and each block's keys and values for `x`."""
         stream, keys_values = Stream(x), []
+        if at.prefix_length is not None and any(block.needs_full_mask() for block in self.blocks):
+            first: Any = prefixes and prefixes[0]
+            at = at.with_full_mask(first.keys.shape[1], x.shape[1])
+        # torch.func has no checkpoints.
+        recompute = recompute and torch.is_grad_enabled() and not in_function_transform()
         for index, block in enumerate(self.blocks):
             inputs = stream, at, None if prefixes is None else prefixes[index]
             if recompute:
-                draws = block.may_draw or torch.compiler.is_compiling()
-                stream, own = recomputed(block.forward, *inputs, draws=draws)
+                # While a CUDA graph is captured, PyTorch may refuse to save the generator's state.
+                draws = block.may_draw() or torch.compiler.is_compiling()
+                options = {"use_reentrant": False, "preserve_rng_state": draws}
+                stream, own = checkpoint(block.forward, *inputs, **options)
             else:
                 stream, own = block.forward(*inputs)
-            keys_values.append(own)
+            if own is not None:
+                keys_values.append(own)
         return stream, keys_values
 
     def hidden(self, stream: Stream) -> Tensor:
         """The stream after the final norm."""
-        if stream.update is None:
-            return normalize(self.final_norm, stream.residual)
-        return add_normalize(self.final_norm, stream.update, stream.residual)[0]
+        return stream.normalize(self.final_norm)[0]
 
     def tick(
         self,
@@ -81,23 +97,22 @@ class PreparedModel:
             hidden = hidden[:, -slots:]
 
         (logits,) = self.lm_head(hidden)
-        head_inputs = (logits, self.temperatures[:slots], self.embedding, targets)
-        if targets is None:
-            probs, e_soft, losses = read_slots(*head_inputs)
-        else:  # so that the logits are the only vocabulary-wide tensor that a tick keeps
-            probs, e_soft, losses = recomputed(read_slots, *head_inputs)
+        probs, e_soft, losses = read_slots(
+            logits,
+            self.temperatures[:slots],
+            self.embedding.to(product_dtype(self.embedding)),
+            *(targets or ()),
+            probs_dtype=self.embedding.dtype,
+        )
 
-        candidate, gate_logits, shift_logits = self.slot_heads(hidden)
-        gate = gate_logits.sigmoid()
-        if self.has_thoughts:
-            thought = torch.addcmul(candidate, gate, thought - candidate)
-        else:
+        front, (candidate, gate_logits, shift_logits) = self.moving_slots, self.slot_heads(hidden)
+        thought, gate, shift_prob = gate_thoughts(
+            candidate, gate_logits, shift_logits, thought, self.shift_prior[:slots], front
+        )
+        if not self.has_thoughts:
             thought = torch.zeros_like(thought)
-
-        front = self.moving_slots
         if slots > front:
-            shifts = (shift_logits[:, front:, 0] + self.shift_prior[front:slots]).sigmoid()
-            shift_prob = F.pad(shifts, (front, 0), value=1.0)
+            shift_prob = shift_prob.squeeze(-1)
             (expand,) = self.expand_head(hidden[:, front - 1 : front + 1].flatten(1))
         else:
             shift_prob, expand = self.shift_prior.new_ones(hidden.shape[:2]), hidden[:, -1]
