@@ -37,8 +37,8 @@ def _normalised(x: Tensor, eps: float) -> Tensor:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    # A product and a sum: the gradients of pow and mean take more passes over x.
-    return (x * x).sum(-1, keepdim=True).div_(x.shape[-1])
+    # On a CPU this reads x once and allocates nothing of its size.
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square().div_(x.shape[-1])
 
 
 def _range_factor(x: Tensor, eps: float) -> Tensor:
