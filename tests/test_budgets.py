@@ -38,3 +38,9 @@ def test_a_step_keeps_to_its_budget(budget, request):
     assert 0 < counted.total_launches <= budget.launches, counted.launches
     assert 0 < counted.total_moved <= budget.moved, counted.moved
     assert 0 < counted.peak_bytes <= budget.peak
+
+
+def test_cdm_v3_costs_at_most_a_twentieth_more_than_v2():
+    v2, v3 = (count("cdm-training", version=version) for version in (2, 3))
+    assert v2.total_launches < v3.total_launches <= 1.05 * v2.total_launches
+    assert v3.peak_bytes <= 1.05 * v2.peak_bytes

@@ -11,9 +11,16 @@ from bench.plain import cdm_generation
 from bench.rows import PRODUCTS
 from bench.trial import original
 from bench.workloads.model import ALL, EAGER, Model, with_weights_of
-from slotfuse.models.cdm import CDMBlockV2, CDMConfigV2, CDMLanguageModelV2
+from slotfuse.models.cdm import (
+    CDMBlockV2,
+    CDMConfigV2,
+    CDMConfigV3,
+    CDMLanguageModelV2,
+    CDMLanguageModelV3,
+)
 
 theirs = partial(original, "cdm_model_v2")
+VERSIONS = {2: (CDMLanguageModelV2, CDMConfigV2), 3: (CDMLanguageModelV3, CDMConfigV3)}
 UNROLLS = "not run: it would unroll the scan's T steps in every layer"
 
 
@@ -24,8 +31,9 @@ def make_block(B, T, **config):
     return block, {"x": torch.randn(B, T, cfg.d_model, requires_grad=True)}
 
 
-def make_training(B, T, dropout=0.0, **config):
-    model = CDMLanguageModelV2(CDMConfigV2(dropout=dropout, **config))
+def make_training(B, T, dropout=0.0, version=2, **config):
+    model_class, config_class = VERSIONS[version]
+    model = model_class(config_class(dropout=dropout, **config))
     tokens, targets = torch.randint(model.cfg.vocab_size, (2, B, T))
     return model, {"tokens": tokens, "targets": targets}
 
