@@ -20,7 +20,7 @@ from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import Stream, add_dropped, add_normalize, normalize
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.sequences import check_sequences
-from slotfuse.precision import product_dtype
+from slotfuse.precision import wide_dtype
 
 
 class CDMBlock(nn.Module):
@@ -105,6 +105,6 @@ def _routes_each_token_alone(memory: SlotMemory, length: int) -> bool:
     like = memory.slot_init
     h = torch.randn(2, length, like.shape[1], device="cpu", generator=torch.Generator()).to(like)
     together, alone = (memory.apply_rule(x)[0] for x in (h, h.flatten(0, 1)[:, None]))
-    rounding = torch.finfo(product_dtype(like)).eps
+    rounding = 16 * torch.finfo(wide_dtype(like)).eps
     error = (together.flatten() - alone.flatten()).abs().mean()
-    return bool(error <= 4 * rounding * together.abs().mean())
+    return bool(error <= rounding * together.abs().mean())
