@@ -161,3 +161,9 @@ def test_before_a_product_the_kernel_keeps_its_output_and_not_the_sum(device, dt
     inputs["residual"] *= size
     with slotfuse.use_backend("kernel"):
         ADD_NORM.check(inputs, op, lambda outputs: [seeded_cotangents(outputs)[0], None])
+
+
+def test_the_fallback_has_a_second_derivative_at_a_row_of_zeros():
+    x = torch.randn(2, 4, dtype=torch.float64)
+    x[0] = 0
+    assert torch.autograd.gradgradcheck(lambda x: rms_norm(x, None, 0.1), x.requires_grad_())

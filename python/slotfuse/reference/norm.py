@@ -1,12 +1,14 @@
 """Reference for `rms_norm` and `add_rms_norm`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.backend import can_read
 from slotfuse.precision import wide_dtype
-from slotfuse.torch_internals import in_function_transform, running_checkpoint
+from slotfuse.torch_internals import in_forward_mode, in_function_transform, running_checkpoint
 
 # Second derivatives raise a row's mean square to the power -2.5, which float32 must still hold.
 _ORDINARY_MEAN = 2.0**32
@@ -37,8 +39,28 @@ def _normalised(x: Tensor, eps: float) -> Tensor:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    # On a CPU this reads x once and allocates nothing of its size.
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square().div_(x.shape[-1])
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or in_function_transform() or in_forward_mode():
+        return (x * x).sum(-1, keepdim=True).div_(x.shape[-1])
+    return (_MeanSquare.apply if x.requires_grad else _read_mean_square)(x)
+
+
+def _read_mean_square(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+
+
+class _MeanSquare(torch.autograd.Function):
+    """One pass over x each way. The second derivative of `vector_norm` is NaN at a row of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _read_mean_square(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_mean: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return x * (d_mean * (2 / x.shape[-1]))
 
 
 def _range_factor(x: Tensor, eps: float) -> Tensor:
