@@ -76,6 +76,9 @@ def within(seconds, contender="slotfuse"):
 
 GSA, SCAN, KNN = "gated_slot_attention", "gated_scan", "knn_graph + laplacian"
 CONNECTIVITY, LOSS = "algebraic_connectivity", "linear_cross_entropy"
+CLOUDS = "euclidean knn"
+TWICE_SCIPY = Target("wall_s", 2, "SciPy")
+TWICE_BOTH = (TWICE_SCIPY, Target("wall_s", 2, "scikit-learn"))
 FIELD_OPS = ("normalized_laplacian", "laplacian_apply", "total_variation", "synchrony")
 HALF_OF_FLA = Target("peak_bytes", 2, "FLA")
 DTYPES = ("dtype=float32", "dtype=float16")
@@ -116,6 +119,7 @@ def gpu_ops():
         *both_passes("swiglu", "N=8192 D=14336", both=[Target("copy_share", 0.9)]),
         *both_passes("packed_swiglu", "N=8192 D=1024"),
         row(MAIN, "knn", graphs, FORWARD),
+        row(MAIN, CLOUDS, "B=32 J=1024 F=3 k=16", FORWARD),
         row(MAIN, KNN, graphs, FORWARD, times(7, COMPILER), headline=True),
         row(MAIN, KNN, "B=8 J=2048 F=32 k=16", FORWARD, times(6.7, COMPILER)),
         *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
@@ -205,12 +209,13 @@ def gpu_other_shapes():
 
 
 def gpu_full():
-    return gpu_ops() + gpu_host_time() + gpu_models() + without(gpu_other_shapes(), "original")
+    rows = gpu_ops() + gpu_host_time() + gpu_models() + without(gpu_other_shapes(), "original")
+    return without(rows, "SciPy", "scikit-learn")
 
 
 def gpu_quick():
     """The ops' main shapes, without the contenders that take minutes to build."""
-    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy")
+    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "SciPy")
     return [
         row if any(t.versus == COMPILER for t in row.targets) else without([row], COMPILER)[0]
         for row in rows
@@ -233,11 +238,12 @@ def cpu_ops():
         row(MAIN, LOSS, "N=1024 D=128 V=16001", BOTH),
         *both_passes("swiglu", "N=1024 D=1024"),
         *both_passes("packed_swiglu", "N=1024 D=1024"),
-        row(MAIN, "knn", graphs, FORWARD),
+        row(MAIN, "knn", graphs, FORWARD, faster(1), *TWICE_BOTH),
+        row(MAIN, CLOUDS, "B=16 J=1024 F=3 k=16", FORWARD, *TWICE_BOTH, without=(COMPILER,)),
         row(MAIN, KNN, graphs, FORWARD, faster(5)),
         row(MAIN, KNN, "B=1 J=2048 F=16 k=16", FORWARD, faster(8), without=(COMPILER,)),
         *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
-        row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25)),
+        row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25), TWICE_SCIPY),
         row(MAIN, CONNECTIVITY, "B=1 J=2048 F=16 k=16", FORWARD, faster(200)),
     ]
     return [replace(row, targets=row.targets or (faster(1),)) for row in rows]
@@ -277,6 +283,8 @@ def cpu_other_shapes():
         *untuned("rms_norm_rope", heads, (*HEAD_SIZES, "dtype=bfloat16", "dtype=float16")),
         *untuned(KNN, graphs, ("J=64", "J=500", "B=1 J=4096"), FORWARD),
         *untuned(CONNECTIVITY, graphs, ("J=64", "J=500"), FORWARD),
+        *untuned(CLOUDS, graphs, ("B=256 J=64 F=3", "J=1024 F=128"), FORWARD),
+        *without(untuned(CLOUDS, graphs, ["B=1 J=16384 F=3"], FORWARD), "plain"),
         *curve(GSA, f"{heads} M=16", "T", (256, 1024, 2560)),
         *curve(GSA, f"{heads} M=16", "B", (1, 10)),
         *curve(GSA, f"{heads} M=16", "M", (8, 16, 32, 64)),
@@ -321,7 +329,7 @@ def tiny():
     }
     rows = [
         *[row(MAIN, op, sizes, BOTH) for op, sizes in ops.items()],
-        *[row(MAIN, op, graphs, FORWARD) for op in ("knn", KNN, CONNECTIVITY)],
+        *[row(MAIN, op, graphs, FORWARD) for op in ("knn", CLOUDS, KNN, CONNECTIVITY)],
         *both_passes("CDM block", f"B=2 T=8 {cdm}", [], [faster(1)], True),
         row(MAIN, "CDM training", f"B=2 T=8 {cdm}", STEP),
         row(MAIN, "CDM generation", f"B=1 T=4 new=4 {cdm}", FORWARD),

@@ -64,6 +64,17 @@ def original(module):
 def peer(module):
     """A module of another kernel library."""
     need_gpu()
+    return _installed(module)
+
+
+def cpu_peer(module):
+    """A module of a library that computes on NumPy's arrays."""
+    if torch.cuda.is_available():
+        raise Missing("runs on a CPU only")
+    return _installed(module)
+
+
+def _installed(module):
     if find_spec(module.partition(".")[0]) is None:
         raise Missing("not installed")
     return importlib.import_module(module)

@@ -51,6 +51,12 @@ def knn(features, k):
     return (cosines(features) - 3 * _identity(features)).topk(k).indices
 
 
+@torch.no_grad()
+def euclidean_knn(features, k):
+    """`cdist` goes through a matrix product, so this is accurate only near the origin."""
+    return torch.cdist(features, features).topk(k + 1, largest=False).indices[..., 1:]
+
+
 def knn_adjacency(features, k):
     batch, nodes, _ = features.shape
     chosen = features.new_zeros(batch, nodes, nodes).scatter_(-1, knn(features, k), 1.0)

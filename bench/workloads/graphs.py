@@ -7,6 +7,7 @@ import torch
 import slotfuse
 from bench.plain import ops as plain
 from bench.trial import original, peer
+from bench.workloads import scientific
 from bench.workloads.inputs import make_features, make_field, make_graph, make_weighted
 from bench.workloads.op import Entry, Op, baselines
 
@@ -22,6 +23,21 @@ def cosines_of(indices, inputs):
     """Unlike the indices, these do not depend on how rounding settles a near tie."""
     unit = torch.nn.functional.normalize(inputs["features"], dim=-1)
     return (unit @ unit.mT).gather(-1, indices)
+
+
+def distances_of(indices, inputs):
+    points = inputs["features"]
+    graphs = torch.arange(len(points), device=points.device)[:, None, None]
+    return (points[graphs, indices] - points[:, :, None]).norm(dim=-1)
+
+
+def scientific_neighbours(finish, **options):
+    search = partial(scientific.sklearn_neighbours, finish=finish, **options)
+    return {
+        "scikit-learn brute": partial(search, "brute"),
+        "scikit-learn kd_tree": partial(search, "kd_tree"),
+        "SciPy KDTree": partial(scientific.scipy_neighbours, finish, **options),
+    }
 
 
 def batch_mean(values, inputs):
@@ -76,7 +92,15 @@ WORKLOADS = [
         baselines(
             Entry(plain.knn, finish=cosines_of),
             lambda: Entry(theirs().knn_indices, finish=cosines_of),
-        ),
+        )
+        | scientific_neighbours(cosines_of, prepare=scientific.unit_clouds),
+    ),
+    GraphOp(
+        "euclidean knn",
+        make_features,
+        Entry(partial(slotfuse.knn, metric="euclidean"), finish=distances_of),
+        baselines(Entry(plain.euclidean_knn, finish=distances_of))
+        | scientific_neighbours(distances_of),
     ),
     GraphOp(
         "knn_graph + laplacian",
@@ -122,6 +146,8 @@ WORKLOADS = [
             "original": original_connectivity,
             "plain": lambda: Entry(plain.algebraic_connectivity, dense),
             "CuPy": cupy_connectivity,
+            "SciPy eigvalsh": scientific.scipy_dense_connectivity,
+            "SciPy eigsh": scientific.scipy_sparse_connectivity,
         },
     ),
 ]
