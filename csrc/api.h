@@ -1,7 +1,8 @@
-// What Python calls. The .cu files implement it for a GPU, and cpu/ for a CPU. The caller has checked
-// the arguments, allocated every output and workspace, and made the tensors' device current.
-// B graphs, J nodes, F features, W = ceil(J / 32) words; "wide" is float64 beside float64 inputs and
-// float32 otherwise. A mask is bool [B,J] and marks the real nodes; without data, all are real.
+// What Python calls. The .cu files implement it for a GPU, and cpu/ for a CPU. The caller has
+// checked the arguments, allocated every output and workspace, and made the tensors' device
+// current. B graphs, J nodes, F features, W = ceil(J / 32) words; "wide" is float64 beside float64
+// inputs and float32 otherwise. A mask is bool [B,J] and marks the real nodes; without data, all
+// are real.
 #pragma once
 
 #include <cstdint>

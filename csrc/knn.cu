@@ -6,8 +6,8 @@
 namespace slotfuse {
 namespace {
 
-constexpr int kPack = 4;                   // nodes in one load, and nodes that a warp serves
-constexpr int kPerLane = 2 * kPack;        // a lane's share of a tile
+constexpr int kPack = 4;             // nodes in one load, and nodes that a warp serves
+constexpr int kPerLane = 2 * kPack;  // a lane's share of a tile
 constexpr int kTile = kPerLane * kLanes;
 
 template <typename W>

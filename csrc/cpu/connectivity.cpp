@@ -36,8 +36,8 @@ class LaneTrials {
 };
 
 // One graph without its padding. The nodes are put in the order of their degrees, and a node's
-// position in that order is its "place". So a slice of consecutive places has lists of about the same
-// length, which are walked side by side without a mispredicted branch at the end of each.
+// position in that order is its "place". So a slice of consecutive places has lists of about the
+// same length, which are walked side by side without a mispredicted branch at the end of each.
 class Edges {
  public:
   static constexpr int kSlice = 8;
@@ -58,7 +58,8 @@ class Edges {
       has_isolated_node |= degrees[node] == 0 && (mask == nullptr || mask[first_row + node]);
     }
     if (has_isolated_node) return;
-    std::stable_sort(nodes.begin(), nodes.end(), [&](int a, int b) { return degrees[a] > degrees[b]; });
+    std::stable_sort(nodes.begin(), nodes.end(),
+                     [&](int a, int b) { return degrees[a] > degrees[b]; });
     for (int place = 0; place < count(); ++place) places_[nodes[place]] = place;
     const int64_t volume = std::accumulate(degrees.begin(), degrees.end(), int64_t(0));
     if (volume <= int64_t(kMostListed) * count()) make_lists();
@@ -98,7 +99,8 @@ class Edges {
   }
 
  private:
-  static constexpr int kMostListed = 1024;  // a graph with a higher mean degree is walked by its bits
+  static constexpr int kMostListed =
+      1024;  // a graph with a higher mean degree is walked by its bits
 
   const BitList& neighbours_of(int node) {
     neighbours_.fill(graph_.row(first_row_ + node), graph_.nodes);

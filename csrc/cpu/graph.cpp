@@ -40,7 +40,7 @@ void transpose(uint32_t (&square)[kWordBits]) {
 // Fills one band of 32 rows of a graph, square by square.
 void pack_band(const uint8_t* adjacency, const Graph& graph, int64_t first_row, int band) {
   const auto extent = [&](int word) { return std::min(kWordBits, graph.nodes - word * kWordBits); };
-  const auto pack_square = [&](int down, int across, uint32_t (&square)[kWordBits]) {
+  const auto pack_square = [&](int down, int across, uint32_t(&square)[kWordBits]) {
     for (int i = 0; i < extent(down); ++i) {
       const int64_t row = first_row + down * kWordBits + i;
       square[i] = pack_word(adjacency + row * graph.nodes + across * kWordBits, extent(across));
@@ -103,12 +103,13 @@ void BitList::fill(const uint32_t* words, int limit) {
 
 void graph_from_dense(Stream threads, Tensor adjacency, Tensor bits, Tensor degrees) {
   const Graph graph(bits, degrees);
-  in_parallel(threads, graph.batch * graph.words, 8 * graph.nodes, [&](int64_t first, int64_t last) {
-    for (int64_t band = first; band < last; ++band) {
-      pack_band(adjacency.as<uint8_t>(), graph, band / graph.words * graph.nodes,
-                band % graph.words);
-    }
-  });
+  in_parallel(threads, graph.batch * graph.words, 8 * graph.nodes,
+              [&](int64_t first, int64_t last) {
+                for (int64_t band = first; band < last; ++band) {
+                  pack_band(adjacency.as<uint8_t>(), graph, band / graph.words * graph.nodes,
+                            band % graph.words);
+                }
+              });
 }
 
 void graph_adjacency(Stream threads, Tensor bits, Tensor degrees, Tensor adjacency) {

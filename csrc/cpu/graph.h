@@ -83,14 +83,15 @@ struct Visit {
 // Calls visit(Visit) for every node, with scratch rows of `width` entries.
 template <typename W, typename Visitor>
 void for_each_node(Stream threads, const Graph& graph, int width, Visitor visit) {
-  in_parallel(threads, graph.rows(), 30 + graph.words + width / 4, [&](int64_t first, int64_t last) {
-    BitList neighbours(graph.words);
-    const Rows<W> scratch(width, 2);
-    for (int64_t row = first; row < last; ++row) {
-      neighbours.fill(graph.row(row), graph.nodes);
-      visit(Visit<W>{row, row - row % graph.nodes, neighbours, scratch});
-    }
-  });
+  in_parallel(threads, graph.rows(), 30 + graph.words + width / 4,
+              [&](int64_t first, int64_t last) {
+                BitList neighbours(graph.words);
+                const Rows<W> scratch(width, 2);
+                for (int64_t row = first; row < last; ++row) {
+                  neighbours.fill(graph.row(row), graph.nodes);
+                  visit(Visit<W>{row, row - row % graph.nodes, neighbours, scratch});
+                }
+              });
 }
 
 // The diagonal of D^-1/2 for all rows.

@@ -9,8 +9,9 @@ constexpr int kPanel = 64;    // nodes whose features are stored together
 constexpr int kTileRows = 4;  // a tile of scores stays in registers
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
-// The real nodes of each graph, moved to the front so that padding costs no time. They are stored as
-// unit vectors or scaled points, in panels [width, kPanel]. A node's place there is its "column".
+// The real nodes of each graph, moved to the front so that padding costs no time. They are stored
+// as unit vectors or scaled points, in panels [width, kPanel]. A node's place there is its
+// "column".
 template <typename W>
 class Points {
  public:
@@ -47,7 +48,8 @@ class Points {
   void list_real_nodes(int64_t sample, const bool* mask) {
     int count = 0;
     for (int node = 0; node < nodes; ++node) {
-      if (mask == nullptr || mask[sample * nodes + node]) real_nodes_[sample * nodes + count++] = node;
+      if (mask == nullptr || mask[sample * nodes + node])
+        real_nodes_[sample * nodes + count++] = node;
     }
     counts_[sample] = count;
   }
@@ -130,8 +132,8 @@ void search(Stream threads, const Points<W>& points, Metric metric, int k, Index
   const int height = points.width <= 8 ? 4 : points.width <= 32 ? 8 : 32;
   const int64_t tasks = ceil_div(points.nodes, height);  // for each graph
   const int64_t cost = height * (100 + int64_t(points.nodes) * (4 + points.width) / 64);
-  const auto score = metric == Metric::Cosine ? score_rows<Metric::Cosine, W>
-                                              : score_rows<Metric::Euclidean, W>;
+  const auto score =
+      metric == Metric::Cosine ? score_rows<Metric::Cosine, W> : score_rows<Metric::Euclidean, W>;
   in_parallel(threads, points.batch * tasks, cost, [&](int64_t first, int64_t last) {
     const Buffer<W> scores(height * knn_columns(points.nodes));
     for (int64_t task = first; task < last;) {

@@ -48,13 +48,15 @@ void normalized_laplacian(Stream threads, Tensor adjacency, Tensor scales, Tenso
       const W* weights = scratch.fetch(adjacency, row);
       s[row] = degree_scale(sum_vectors<W>(nodes, [&](int j) { return load(weights + j); }));
     });
-    for_each_row<W>(threads, adjacency, [&](int64_t row, int64_t first_row, const Rows<W>& scratch) {
-      W* entries = scratch.fetch(adjacency, row);
-      const W scale = s[row];
-      for (int j = 0; j < nodes; ++j) entries[j] = 0 - scale * entries[j] * s[first_row + j];
-      entries[row - first_row] += 1;
-      write(laplacian, row * nodes, nodes, entries);
-    });
+    for_each_row<W>(threads, adjacency,
+                    [&](int64_t row, int64_t first_row, const Rows<W>& scratch) {
+                      W* entries = scratch.fetch(adjacency, row);
+                      const W scale = s[row];
+                      for (int j = 0; j < nodes; ++j)
+                        entries[j] = 0 - scale * entries[j] * s[first_row + j];
+                      entries[row - first_row] += 1;
+                      write(laplacian, row * nodes, nodes, entries);
+                    });
   });
 }
 
@@ -66,17 +68,19 @@ void normalized_laplacian_backward(Stream threads, Tensor adjacency, Tensor scal
     using W = decltype(zero);
     const W* s = scales.as<W>();
     sum_columns(threads, adjacency, s, d_laplacian, column_sums.as<W>());
-    for_each_row<W>(threads, adjacency, [&](int64_t row, int64_t first_row, const Rows<W>& scratch) {
-      const W* weights = scratch.fetch(adjacency, row, 0);
-      const W* others = scratch.fetch(scales, first_row / nodes, 1);
-      W* entries = scratch.fetch(d_laplacian, row, 2);
-      const W sum = sum_vectors<W>(
-          nodes, [&](int j) { return load(entries + j) * load(weights + j) * load(others + j); });
-      const W scale = s[row];
-      const W d_degree = (sum + column_sums.as<W>()[row]) * scale * scale * scale / 2;
-      for (int j = 0; j < nodes; ++j) entries[j] = d_degree - scale * entries[j] * others[j];
-      write(d_adjacency, row * nodes, nodes, entries);
-    });
+    for_each_row<W>(
+        threads, adjacency, [&](int64_t row, int64_t first_row, const Rows<W>& scratch) {
+          const W* weights = scratch.fetch(adjacency, row, 0);
+          const W* others = scratch.fetch(scales, first_row / nodes, 1);
+          W* entries = scratch.fetch(d_laplacian, row, 2);
+          const W sum = sum_vectors<W>(nodes, [&](int j) {
+            return load(entries + j) * load(weights + j) * load(others + j);
+          });
+          const W scale = s[row];
+          const W d_degree = (sum + column_sums.as<W>()[row]) * scale * scale * scale / 2;
+          for (int j = 0; j < nodes; ++j) entries[j] = d_degree - scale * entries[j] * others[j];
+          write(d_adjacency, row * nodes, nodes, entries);
+        });
   });
 }
 

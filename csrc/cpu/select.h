@@ -1,8 +1,8 @@
 // The k best of one node's scores.
 //
-// Deal the scores into about 2k groups. The k-th largest of the groups' maxima is a threshold that at
-// least k scores reach, and usually only about 1.4 k. Those few are ranked by counting, for each, how
-// many come before it. Unlike a heap or a sort, none of this branches on a score.
+// Deal the scores into about 2k groups. The k-th largest of the groups' maxima is a threshold that
+// at least k scores reach, and usually only about 1.4 k. Those few are ranked by counting, for
+// each, how many come before it. Unlike a heap or a sort, none of this branches on a score.
 #pragma once
 
 #include "graph.h"

@@ -91,7 +91,8 @@ inline W sum_lanes(Vector<W> value) {
   return fold_lanes<W>(value, [](auto a, auto b) { return a + b; });
 }
 
-// The sum of term(index) over index = 0, kLanes, 2 kLanes and so on below count, and over its lanes.
+// The sum of term(index) over index = 0, kLanes, 2 kLanes and so on below count, and over its
+// lanes.
 template <typename W, typename Term>
 inline W sum_vectors(int count, Term term) {
   Vector<W> sum{};
