@@ -26,8 +26,8 @@ def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = 
     def tile(graphs: slice, rows: slice) -> Tensor:
         if by_cosine:
             scores = exact_matmul(points[graphs, rows], columns[graphs])
-        else:  # a matrix product would cancel, far from the origin
-            scores = -(points[graphs, rows, :, None] - columns[graphs, None]).square().sum(2)
+        else:
+            scores = _minus_squared_distances(points[graphs, rows], columns[graphs])
         if not all_finite:
             scores = scores.nan_to_num(last, last, last)
         own = index[rows, None]
@@ -39,13 +39,26 @@ def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = 
         best = best.where(mask[graphs, rows, None], own)
         return torch.cat([best, own.expand(best.shape[0], -1, k - best.shape[2])], -1)
 
-    return by_rows(tile, features, nodes if by_cosine else nodes * width)
+    return by_rows(tile, features, nodes if by_cosine or can_read(points) else nodes * width)
 
 
 def knn_graph(
     features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     return from_choices(knn(features, k, metric, mask))
+
+
+def _minus_squared_distances(own: Tensor, columns: Tensor) -> Tensor:
+    """From differences, since a matrix product would cancel far from the origin."""
+    if not can_read(own):
+        return -(own[..., None] - columns[:, None]).square().sum(2)
+    # On a CPU, a feature at a time stays in the cache.
+    scores = own.new_zeros((*own.shape[:2], columns.shape[2]))
+    difference = torch.empty_like(scores)
+    for mine, theirs in zip(own.split(1, 2), columns.split(1, 1), strict=True):
+        torch.sub(mine, theirs, out=difference)
+        scores.addcmul_(difference, difference, value=-1)
+    return scores
 
 
 def _rescaled(points: Tensor) -> Tensor:
@@ -60,12 +73,29 @@ def _best(scores: Tensor, index: Tensor, k: int) -> Tensor:
     if not can_read(scores) or k == scores.shape[-1]:
         return _best_among_ties(scores, index, k)
     # topk breaks ties as it likes, but few rows have any, and here it is free to look.
-    values, best = scores.topk(k + 1)
+    values, best = _topk(scores, index, k + 1)
     tied = (values[..., 1:] == values[..., :-1]).any(-1)
     best = best[..., :k].contiguous()
     if tied.any():
         best[tied] = _best_among_ties(scores[tied], index, k)
     return best
+
+
+def _topk(scores: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """``scores.topk(k)``. A long row is dealt into groups, and only the k best groups searched."""
+    nodes = scores.shape[-1]
+    size = math.isqrt(nodes // k + 1)
+    if size < 4:
+        return scores.topk(k)
+    groups = nodes // size
+    dealt = groups * size
+    maxima = scores[..., :dealt].unflatten(-1, (size, groups)).amax(-2)
+    best_groups = maxima.topk(k, sorted=False).indices
+    members = (best_groups[..., None, :] + index[:dealt:groups, None]).flatten(-2)
+    if dealt < nodes:
+        members = torch.cat([members, index[dealt:].expand(*members.shape[:-1], -1)], -1)
+    values, places = scores.gather(-1, members).topk(k)
+    return values, members.gather(-1, places)
 
 
 def _best_among_ties(scores: Tensor, index: Tensor, k: int) -> Tensor:
