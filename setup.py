@@ -93,7 +93,10 @@ class BuildKernels(build_ext):
         super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
-        import pybind11
+        try:
+            import pybind11
+        except ImportError as error:  # possible only without pip's build isolation
+            raise CompileError("the graph kernels need pybind11") from error
 
         ext.include_dirs += [pybind11.get_include()]
         if ext is CUDA_EXTENSION:

@@ -1,6 +1,7 @@
 """Each test fails if a new PyTorch changes a private interface that slotfuse relies on."""
 
 import ast
+import ctypes
 from pathlib import Path
 
 import pytest
@@ -241,3 +242,7 @@ def test_no_other_source_file_uses_a_private_name_of_torch():
     assert [file.name for file in files if found[file]] == ["torch_internals.py"], {
         file.name: names for file, names in found.items() if names
     }
+
+
+def test_the_library_path_names_the_extension_of_torch():
+    assert hasattr(ctypes.CDLL(torch_internals.library_path()), "PyInit__C")

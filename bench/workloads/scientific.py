@@ -1,6 +1,6 @@
 """The graph ops as scikit-learn and SciPy offer them: on a CPU, and one graph after another.
 
-Each gets its input in its own format beforehand, and may use as many threads as PyTorch.
+Each gets its input in its own format beforehand.
 """
 
 import numpy as np

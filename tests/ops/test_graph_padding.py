@@ -146,3 +146,27 @@ def test_a_bad_edge_index(edges, batch, num_nodes, error, message):
 def test_a_bad_option(op, options, error, message):
     with pytest.raises(error, match=message):
         op(torch.zeros(2, 5, 3), 2, **options)
+
+
+@each_metric
+def test_the_fallback_runs_under_vmap(metric):
+    x, mask = torch.randn(3, 2, 40, 4), torch.rand(3, 2, 40) < 0.7
+
+    def results(x, mask):
+        graph = knn_graph(x, 6, metric=metric, mask=mask)
+        return graph.laplacian(), algebraic_connectivity(graph), slotfuse.synchrony(graph, x)
+
+    mapped = [each.flatten(0, 1) for each in torch.vmap(results)(x, mask)]
+    torch.testing.assert_close(mapped, results(x.flatten(0, 1), mask.flatten(0, 1)))
+
+
+def test_a_padded_graph_passes_through_a_compiled_function(backend, device):
+    def results(graph, x):
+        return graph[1:], algebraic_connectivity(graph), slotfuse.total_variation(graph, x)
+
+    x = torch.randn(3, 20, 4, device=device)
+    graph = knn_graph(x, 6, mask=torch.rand(3, 20, device=device) < 0.7)
+    torch.compiler.reset()
+    rest, *values = torch.compile(results, fullgraph=True, backend="aot_eager")(graph, x)
+    assert torch.equal(rest.mask, graph.mask[1:])
+    torch.testing.assert_close(values, results(graph, x)[1:])

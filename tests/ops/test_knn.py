@@ -144,3 +144,10 @@ def test_too_many_nodes_for_a_graph_are_refused_before_any_work():
     features = torch.zeros(1, 1, 3).expand(1, 65_537, 3)
     with pytest.raises(ValueError, match=r"at most 65536, got 65537; slotfuse\.knn finds"):
         knn_graph(features, 4)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torch_jit_traces_the_fallback():
+    traced = torch.jit.trace(lambda x: knn_graph(x, 3).bits, torch.randn(2, 9, 3))
+    features = torch.randn(2, 9, 3)
+    assert torch.equal(traced(features), knn_graph(features, 3).bits)

@@ -100,3 +100,12 @@ def assert_same_as_networkx(graph, network):
     assert graph.edge_counts().item() == network.number_of_edges()
     expected = networkx.algebraic_connectivity(network, weight=None, normalized=True, seed=0)
     assert slotfuse.algebraic_connectivity(graph).item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("J", "k"), [(300, 2), (301, 16), (530, 5)])
+def test_long_rows_with_ties_and_a_first_tile_of_padding(J, k, backend, device):
+    points = torch.randint(40, (1, J, 2)).float()
+    mask = (torch.arange(J) >= 260)[None]
+    expected = nearest(points.double(), k, "euclidean", mask)
+    found = knn(points.to(device), k, metric="euclidean", mask=mask.to(device))
+    assert torch.equal(found.cpu(), expected)

@@ -99,7 +99,7 @@ def _topk(scores: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _best_among_ties(scores: Tensor, index: Tensor, k: int) -> Tensor:
-    if scores.dtype == torch.float64:
+    if scores.dtype == torch.float64 or torch.jit.is_tracing():  # which fails on the view below
         return scores.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
     # topk is several times faster than a sort, so give it no ties: turn
     # sign and magnitude into an integer of the same order, and put the index below its last bit.
