@@ -21,6 +21,7 @@ def provide(sanitize):
         slotfuse.__path__.insert(0, str(folder / "slotfuse"))
         extension.load_cpu_kernels.cache_clear()
         extension._obstacle.cache_clear()
+        assert Path(extension.load_cpu_kernels().__file__).is_relative_to(folder)
 
 
 def _build(folder, flags):

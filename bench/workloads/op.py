@@ -20,6 +20,7 @@ class Entry:
     prepare: Callable = lambda **inputs: tuple(inputs.values())  # inputs -> arguments
     finish: Callable = lambda outputs, inputs: outputs  # -> the outputs that all contenders share
     replayable: bool = True  # False if it launches on a stream of its own, which a graph misses
+    uses_numpy: bool = False  # whose memory PyTorch's allocator does not see
 
 
 def compiled(entry):
@@ -84,7 +85,7 @@ class Op:
                 run()
             return self._result(entry, inputs, row)
 
-        return Trial(run, result, replayable=entry.replayable)
+        return Trial(run, result, None if entry.uses_numpy else 0, entry.replayable)
 
     def _dtype(self, row, device):
         default = "bfloat16" if device.type == "cuda" and self.half_precision else "float32"

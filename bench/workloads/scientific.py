@@ -3,11 +3,15 @@
 Each gets its input in its own format beforehand.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from bench.trial import cpu_peer
 from bench.workloads.op import Entry
+
+NumPyEntry = partial(Entry, uses_numpy=True)
 
 
 def _stacked(arrays):
@@ -25,7 +29,7 @@ def sklearn_neighbours(algorithm, finish, prepare=_clouds):
         search = neighbors.NearestNeighbors(n_neighbors=k, algorithm=algorithm)
         return _stacked([search.fit(cloud).kneighbors(return_distance=False) for cloud in clouds])
 
-    return Entry(function, prepare, finish)
+    return NumPyEntry(function, prepare, finish)
 
 
 def scipy_neighbours(finish, prepare=_clouds):
@@ -35,7 +39,7 @@ def scipy_neighbours(finish, prepare=_clouds):
         options = {"k": k + 1, "workers": torch.get_num_threads()}
         return _stacked([spatial.KDTree(x).query(x, **options)[1][:, 1:] for x in clouds])
 
-    return Entry(function, prepare, finish)
+    return NumPyEntry(function, prepare, finish)
 
 
 def unit_clouds(features, k):
@@ -50,7 +54,7 @@ def scipy_dense_connectivity():
         options = {"subset_by_index": (1, 1), "check_finite": False}
         return _stacked([linalg.eigvalsh(each, **options)[0] for each in laplacians])
 
-    return Entry(function, lambda graph: (list(graph.laplacian().numpy()),))
+    return NumPyEntry(function, lambda graph: (list(graph.laplacian().numpy()),))
 
 
 def scipy_sparse_connectivity():
@@ -63,4 +67,4 @@ def scipy_sparse_connectivity():
     def prepare(graph):  # ARPACK's tolerance is relative, so it gets no eigenvalue of 0
         return ([sparse.csr_array(each + np.eye(len(each))) for each in graph.laplacian().numpy()],)
 
-    return Entry(function, prepare)
+    return NumPyEntry(function, prepare)
