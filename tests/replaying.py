@@ -1,8 +1,11 @@
 """A CUDA graph's rules on the CPU, to show that a step can be captured."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 HOST_TRANSFERS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal)
@@ -12,7 +15,7 @@ class ReplayedStep(TorchDispatchMode):
     """Stands in for `CapturedStep`. After the warm-up it records the operators of one call, and
     from then on runs just those, on the same memory and with the same scalars."""
 
-    replays = 0
+    replays = captures = 0
 
     def __init__(self, step, device, *, warmup):
         super().__init__()
@@ -22,16 +25,19 @@ class ReplayedStep(TorchDispatchMode):
         assert op.overloadpacket not in HOST_TRANSFERS, f"{op} reads the device on the host"
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
-            self.recording.append((op, args, kwargs or {}, result))
+            # Like an address, an alias does not follow an assignment to `.data`.
+            aliases = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+            self.recording.append((op, *aliases, result))
         return result
 
     def __call__(self):
         if self.warmup:
             self.warmup -= 1
-            self.step()
-        elif not self.recording:
+            return self.step()
+        if not self.recording:
+            ReplayedStep.captures += 1
             with self:
-                self.step()
+                self.result = self.step()
         else:
             ReplayedStep.replays += 1
             for op, args, kwargs, result in self.recording:
@@ -39,3 +45,12 @@ class ReplayedStep(TorchDispatchMode):
                 for recorded, fresh in pairs:
                     if isinstance(fresh, torch.Tensor):
                         recorded.copy_(fresh)
+        return self.result
+
+
+@contextmanager
+def replaying():
+    """Generation captures into a `ReplayedStep`, whose counts start at 0."""
+    ReplayedStep.replays = ReplayedStep.captures = 0
+    with patch("slotfuse.models.decoding.workspace.CapturedStep", ReplayedStep):
+        yield ReplayedStep

@@ -23,6 +23,10 @@ BUDGETS = [
     Budget("cdm-training", {"contender": "patched"}, launches=450),  # its caller keeps the logits
     Budget("cdm-training", {"optimizer": True}, peak=2.5 * GB),
     Budget("conveyer-training", {}, launches=3600, moved=30 * GB, peak=3 * GB),
+    Budget("cdm-token", {}, launches=80),
+    Budget("cdm-token", {"sampled": True}, launches=80),
+    Budget("cdm-token", {"contender": "patched"}, launches=80),
+    Budget("conveyer-token", {}, launches=105),
     Budget("n-transformer-step", {}, launches=60),
     Budget("n-transformer-step", {"B": 8}, launches=60),
     Budget("n-transformer-step", {"contender": "patched"}, launches=60),

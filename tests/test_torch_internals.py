@@ -26,6 +26,21 @@ def test_in_function_transform(transform):
     assert not torch_internals.in_function_transform()
 
 
+def test_copy_each():
+    targets, sources = [torch.zeros(2), torch.zeros(3).long()], [torch.ones(2), torch.arange(3)]
+    torch_internals.copy_each(targets, sources)
+    torch_internals.copy_each([], [])
+    assert all(map(torch.equal, targets, sources))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rows", [(1,), (3, 1)])
+def test_onednn_linear(rows):
+    x, weight, bias = torch.randn(*rows, 10)[..., ::2], torch.randn(5, 7).T, torch.randn(7)
+    found = torch_internals.onednn_linear(x, weight, bias)
+    torch.testing.assert_close(found, nn.functional.linear(x, weight, bias))
+
+
 def test_in_forward_mode():
     with forward_ad.dual_level():
         assert torch_internals.in_forward_mode()

@@ -93,6 +93,17 @@ def is_batched_gradient(gradient: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """``target.copy_(source)`` for each pair, in a few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear`` by oneDNN, on ordinary CPU tensors. It has no derivative."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail with `message` unless `condition` holds, without making the host wait for a GPU."""
     torch._assert_async(condition, message)

@@ -148,7 +148,7 @@ def noise_of(model, draws):
 
 
 @torch.no_grad()
-def plain_greedy(model, prompt, max_new, fixed=None):
+def plain_greedy(model, prompt, max_new, fixed=None, active_slots=None):
     """Generation by its definition, for one prompt, encoding the whole context at every tick.
 
     `fixed` maps the index of a new token to its value.
@@ -163,10 +163,12 @@ def plain_greedy(model, prompt, max_new, fixed=None):
         while tick - dropped > window:
             dropped += max(window // 2, 1)
         belt.tick, context = tick - dropped, torch.tensor([text[dropped:]], device=device)
-        for slot, position in enumerate((tick + model.get_slot_target_offsets()).tolist()):
+        for slot, position in enumerate(
+            (tick + model.get_slot_target_offsets(active_slots)).tolist()
+        ):
             if position in known:
                 belt.e_soft[0, slot] = model.tok_emb(torch.tensor(known[position], device=device))
-        out = model.forward_belt(belt, model.prefill_prefix(context))
+        out = model.forward_belt(belt, model.prefill_prefix(context), active_slots)
         text.append(known.get(tick, int(out.slot0_logits.argmax())))
         belt = model.shift_belt_left(out, tick, deterministic_spawn=True)
     return text

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
 from parity import recorded
-from replaying import ReplayedStep
+from replaying import replaying
 
 from slotfuse.models import cdm, decoding
 
@@ -59,18 +59,18 @@ def test_ragged_prompts_equal_the_uncached_path(device, lengths, max_new):
 
 
 @pytest.mark.parametrize("lengths", [[1, 1], [4, 2]])
-def test_steps_can_be_replayed(monkeypatch, lengths):
+def test_steps_can_be_replayed(lengths):
     model, prompts = lively_model(), random_tokens(2, 4)
     options = {"prompt_lengths": lengths, "seed": 3, "top_k": 5}
-    unended = model.generate(prompts, 18, **options)
-    options["end_token"] = min(set(unended[0, 4:].tolist()) - set(unended[1].tolist()))
     expected = model.generate(prompts, 18, **options)
-    slots = model.generate_with_slots(prompts, 18, Tokenizer(), seed=3)
-    monkeypatch.setattr(decoding, "CapturedStep", ReplayedStep)
-    monkeypatch.setattr(ReplayedStep, "replays", 0)
-    assert torch.equal(model.generate(prompts, 18, **options), expected)
-    assert ReplayedStep.replays >= 12  # the cached steps, and those of the sliding window
-    assert model.generate_with_slots(prompts, 18, Tokenizer(), seed=3) == slots
+    text, snapshots = model.generate_with_slots(prompts, 18, Tokenizer(), seed=3)
+    decoding.release(model)
+    with replaying() as counts:
+        assert torch.equal(model.generate(prompts, 18, **options), expected)
+        assert (counts.captures, counts.replays) == (2, 14)  # a cached step, and a whole window's
+        replayed_text, replayed = model.generate_with_slots(prompts, 18, Tokenizer(), seed=3)
+    assert replayed_text == text
+    assert_close(*(torch.tensor([x.gates for x in each]) for each in (replayed, snapshots)))
 
 
 def test_each_call_sees_the_weights_and_shapes_of_that_moment(device):

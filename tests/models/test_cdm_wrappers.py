@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from with_pytorch import data_parallel_replica, fully_sharded, world_of_one
 
+from slotfuse.models.decoding import release
 from slotfuse.nn import projections
 from slotfuse.nn.fusion import can_capture
 
@@ -27,7 +28,9 @@ def operators(run):
 def test_generation_is_cached_again_after_unwrap_model(keep_fp32_wrapper):
     model, tokens = small_model(), random_tokens(2, 4)
     generate = partial(model.generate, tokens, 6, temperature=0)
-    before = operators(generate)
+    with torch.autocast("cpu", torch.bfloat16, keep_fp32_wrapper):
+        before = operators(generate)
+    release(model)
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
     try:
         accelerator.backward(accelerator.prepare(model.train())(tokens, targets=tokens))

@@ -9,11 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
 from parity import LoRA, recorded
-from replaying import ReplayedStep
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from slotfuse.models import decoding
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM
 
 
@@ -112,23 +110,6 @@ def test_a_seed_repeats_and_the_model_keeps_its_mode():
     assert torch.equal(model.eval().generate(prompts, 9, seed=1), first)
 
 
-def test_a_replayed_tick_gives_the_same_tokens_in_one_pass(monkeypatch):
-    model, prompts = lively_model(max_seq_len=32), random_tokens(2, 15)
-    options = {"prompt_lengths": [15, 2], "seed": 3, "top_k": 5}
-    expected = model.generate(prompts, 8, **options)
-    steps = []
-
-    def capture(*arguments, **options):
-        steps.append(ReplayedStep(*arguments, **options))
-        return steps[0]
-
-    monkeypatch.setattr(decoding, "CapturedStep", capture)
-    assert torch.equal(model.generate(prompts, 8, **options), expected)
-    recording = steps[0].recording
-    assert sum("scaled_dot_product" in str(op) for op, *_ in recording) == len(model.blocks)
-    assert not any("mean" in str(op) and args[0].shape == (23, 16) for op, args, *_ in recording)
-
-
 def test_each_call_sees_the_weights_and_shapes_of_that_moment(device):
     model = lively_model().double().to(device)
     for shape in (1, 2), (1, 2), (2, 14):
@@ -159,7 +140,7 @@ def test_it_runs_under_autocast_in_bfloat16_and_in_inference_mode(device):
 
 
 def test_a_text_that_outgrows_its_cache_goes_on_unchanged(monkeypatch):
-    monkeypatch.setattr("slotfuse.models.conveyer.generation._LEAST_ROOM", 2)
+    monkeypatch.setattr("slotfuse.nn.cache._LEAST_CAPACITY", 2)
     assert_greedy_is_plain(lively_model(max_seq_len=99).double(), random_tokens(2, 2), 12)
 
 
@@ -186,6 +167,20 @@ def test_tokens_added_to_the_embedding_can_be_read_and_written():
     assert model.generate(prompts, 1, end_token=27, **clamp).tolist() == [[29, 3, 25, 28]]
     belt = model.shift_belt_left(model.forward_belt(model.init_empty_belt(1, 0, "cpu")), 0)
     assert_close(belt.probs.sum(-1), torch.ones(1, 7))
+
+
+@pytest.mark.parametrize("slots", [1, 3, 5])
+@pytest.mark.parametrize("through_methods", [False, True])
+def test_a_shorter_belt(slots, through_methods):
+    model, prompts = lively_model().double(), random_tokens(2, 14)
+    if through_methods:
+        model.forward_belt = partial(type(model).forward_belt, model)
+    whole = model.generate(prompts, 6, temperature=0)
+    tokens = model.generate(prompts, 6, temperature=0, active_slots=slots)
+    assert tokens.tolist() == [plain_greedy(model, row, 6, None, slots) for row in prompts.tolist()]
+    assert not torch.equal(tokens, whole)
+    with pytest.raises(ValueError, match="active_slots must be an int from 1 to 7, got 8"):
+        model.stream(prompts, 6, active_slots=8)
 
 
 def test_no_new_tokens_leaves_the_prompts():

@@ -1,55 +1,84 @@
+"""The generation loop, on a model that counts."""
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from slotfuse.cuda_graph import CapturedStep
-from slotfuse.models.decoding import Generation, Sampler, can_capture, seeded
+from slotfuse.models.decoding import Decoder, Generates, Sampler, seeded
+from slotfuse.models.decoding.sampling import shortlist
+from slotfuse.nn.fusion import can_capture
 
-GREEDY = Sampler(0, None)
+
+class Counting(Decoder):
+    def __init__(self, model, text):
+        self.model, self.text = model, text
+
+    def start(self, workspace, saved):
+        pass
+
+    def step(self):
+        self.model.steps += 1
+        return F.one_hot((self.text.newest()[:, 0] + 1) % 100, 100).float()
 
 
-def count_on(generation):
-    """Runs a model that predicts each token's successor modulo 100. Returns the steps taken."""
-    steps = []
+class Counter(Generates):
+    """Predicts each token's successor modulo 100."""
 
-    def step():
-        steps.append(None)
-        return F.one_hot((generation.previous()[:, 0] + 1) % 100, 100).float()
+    steps = 0
 
-    generation.run(step, capture=False)
-    return len(steps)
+    def _vocabulary_size(self):
+        return 100
+
+    def _decoder(self, text, sampler):
+        return Counting(self, text)
+
+
+def count_on(rows, max_new, **options):
+    return Counter().generate(torch.as_tensor(rows), max_new, 0, **options).tolist()
 
 
 def test_rows_continue_from_their_own_ends():
     prompts = torch.tensor([[5, -1, -1], [1, 7, 20]], dtype=torch.int32)
-    generation = Generation(prompts, 2, GREEDY, vocab_size=100, prompt_lengths=torch.tensor([1, 3]))
-    assert count_on(generation) == 2
-    assert generation.tokens.tolist() == [[5, 6, 7, 0, 0], [1, 7, 20, 21, 22]]
+    tokens = count_on(prompts, 2, prompt_lengths=torch.tensor([1, 3]))
+    assert tokens == [[5, 6, 7, 0, 0], [1, 7, 20, 21, 22]]
 
 
-def test_given_tokens_are_kept_and_do_not_end_a_row():
-    prompts = torch.tensor([[1, 9, 3], [4, 0, 0]])
-    generation = Generation(
-        prompts, 4, GREEDY, vocab_size=100, prompt_lengths=[3, 1], end_token=9, lead_in=5
+@pytest.mark.parametrize("ends", [[9, 22], (9, 22), np.array([9, 22]), torch.tensor([9, 22])])
+def test_a_row_keeps_the_end_token_that_it_drew_and_none_in_its_prompt_counts(ends):
+    tokens = count_on([[9, 7], [9, 20], [22, 30]], 4, end_token=ends)
+    assert tokens == [[9, 7, 8, 9, 9, 9], [9, 20, 21, 22, 9, 9], [22, 30, 31, 32, 33, 34]]
+
+
+def test_stops_soon_after_every_row_has_ended(device):
+    model, prompts = Counter(), torch.tensor([[28], [10]], device=device)
+    tokens = model.generate(prompts, 500, 0, end_token=30)
+    assert model.steps == (20 if device.type == "cpu" else 32)
+    assert tokens[0].tolist() == [28, 29] + [30] * 499
+    assert tokens[1].tolist() == [*range(10, 30)] + [30] * 481
+    assert torch.equal(
+        torch.stack([*model.stream(prompts, 500, 0, end_token=30)], 1), tokens[:, 1:21]
     )
-    generation.tokens[1, 2], generation.given[1, 2] = 50, True
-    assert count_on(generation) == 2 + 4
-    assert generation.tokens.tolist() == [[1, 9, 3, 4, 5, 6, 7], [4, 5, 50, 51, 52, 9, 9]]
 
 
-def test_stops_soon_after_every_row_has_ended():
-    generation = Generation(torch.tensor([[28], [10]]), 500, GREEDY, vocab_size=100, end_token=30)
-    assert count_on(generation) == 32
-    assert generation.tokens[0].tolist() == [28, 29] + [30] * 499
-    assert generation.tokens[1].tolist() == [*range(10, 30)] + [30] * 481
+def test_a_stream_computes_nothing_ahead():
+    model = Counter()
+    stream = model.stream(torch.tensor([[3]]), 9, 0)
+    assert model.steps == 0
+    next(stream).zero_()  # the caller's own copy
+    assert (next(stream).tolist(), model.steps) == ([5], 2)
 
 
 @pytest.mark.parametrize(("batch", "max_new"), [(2, 0), (0, 3)])
 def test_nothing_to_do(batch, max_new):
-    generation = Generation(torch.ones(batch, 4).long(), max_new, GREEDY, vocab_size=9, lead_in=2)
-    assert count_on(generation) == 0
-    assert generation.tokens.shape == (batch, 4 + max_new)
+    model, prompts = Counter(), torch.ones(batch, 4).long()
+    assert model.generate(prompts, max_new).shape == (batch, 4 + max_new)
+    assert list(model.stream(prompts, max_new)) == []
+    assert model.steps == 0
 
 
 @pytest.mark.parametrize(("temperature", "top_k"), [(1.0, None), (0.5, 0), (2.0, 3), (1.0, 99)])
@@ -63,16 +92,43 @@ def test_samples_follow_the_tempered_softmax(device, temperature, top_k):
     assert not shares[expected == 0].any()
 
 
-def test_a_seed_repeats_and_leaves_the_random_state(device):
+@given(st.floats(0.2, 3), st.integers(0, 40), st.floats(0.01, 0.99), st.integers(0, 99))
+def test_the_tokens_that_may_be_drawn_are_those_of_transformers(temperature, top_k, top_p, seed):
+    logits = torch.randn(3, 30, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    expected = transformers.TopKLogitsWarper(top_k or 30)(None, logits / temperature)
+    expected = transformers.TopPLogitsWarper(top_p)(None, expected)
+    scores = Sampler(temperature, top_k, top_p).scores(logits)
+    assert torch.equal(scores.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("size", [2048, 50257])
+def test_a_shortlist_holds_the_largest_logits(size, device):
+    logits = torch.randn(3, size, device=device)
+    logits[1], logits[2] = logits[1].sort().values, logits[2].round()
+    assert torch.equal(shortlist(logits, 50).topk(50).values, logits.topk(50).values)
+
+
+def test_processors_see_rows_that_are_padded_on_the_left_with_their_first_token():
+    seen = []
+
+    def skip_one(tokens, logits):
+        seen.append(tokens.tolist())
+        tokens.zero_()
+        return logits.roll(1, -1)
+
+    tokens = count_on([[5, 8, 0], [1, 7, 20]], 2, prompt_lengths=[2, 3], logits_processor=skip_one)
+    assert tokens == [[5, 8, 10, 12, 0], [1, 7, 20, 22, 24]]
+    assert seen == [[[5, 5, 8], [1, 7, 20]], [[5, 5, 8, 10], [1, 7, 20, 22]]]
+
+
+def test_a_seeded_block_repeats_and_leaves_the_random_state(device):
     def draw(seed):
         with seeded(seed, device):
             return torch.rand(4, device=device).tolist()
 
     torch.manual_seed(5)
-    expected = draw(None)
-    torch.manual_seed(5)
     assert draw(1) == draw(1) != draw(2)
-    assert draw(None) == expected == draw(5)
+    assert torch.rand(4, device=device).tolist() == draw(5)
 
 
 def test_only_known_code_is_captured():
@@ -90,19 +146,55 @@ def test_only_known_code_is_captured():
 
 
 def test_numpy_and_tensor_integers_count_as_integers():
-    sampler = Sampler(1.0, np.int64(1))
-    generation = Generation(torch.tensor([[4]]), torch.tensor(2), sampler, vocab_size=100)
-    count_on(generation)
-    assert generation.tokens.tolist() == [[4, 5, 6]]
+    tokens = Counter().generate(torch.tensor([[4]]), torch.tensor(2), 1.0, np.int64(1))
+    assert tokens.tolist() == [[4, 5, 6]]
 
 
-@pytest.mark.parametrize("sampler", [GREEDY, Sampler(1.0, 3)])
-def test_nan_logits_raise(sampler):
-    generation = Generation(torch.ones(2, 1).long(), 3, sampler, vocab_size=9)
-    with pytest.raises(RuntimeError, match="the logits hold NaN"):
-        generation.run(
-            lambda: torch.zeros(2, 9).index_fill(1, torch.tensor(4), torch.nan), capture=False
+@pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda _, x: x.index_fill(1, torch.tensor(4), torch.nan), "the logits hold NaN"),
+        (lambda _, x: x - torch.inf, "no token can be drawn"),
+    ],
+)
+def test_logits_without_a_pick_raise(top_k, spoil, message):
+    with pytest.raises(RuntimeError, match=message):
+        next(Counter().stream(torch.ones(2, 1).long(), 3, 1.0, top_k, logits_processor=spoil))
+
+
+def test_an_error_keeps_in_the_conversation_only_what_the_caller_has_got():
+    def fail_after_7(tokens, logits):
+        return logits if tokens[0, -1] < 7 else 1 / 0
+
+    model = Counter()
+    cache = model.new_cache()
+    model.generate(torch.tensor([[1]]), 1, 0, cache=cache)
+    options = {"cache": cache, "logits_processor": fail_after_7}
+    with pytest.raises(ZeroDivisionError):
+        model.generate(torch.tensor([[5]]), 9, 0, **options)
+    assert cache.tokens[0].tolist() == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        list(model.stream(torch.tensor([[5]]), 9, 0, **options))
+    assert cache.tokens[0].tolist() == [1, 2, 5, 6, 7]
+
+
+def test_a_cache_serves_one_model_one_batch_size_and_one_call_at_a_time():
+    model, prompts = Counter(), torch.ones(2, 1).long()
+    cache = model.new_cache()
+    model.generate(prompts, 1, cache=cache)
+    with pytest.raises(ValueError, match="another model"):
+        Counter().generate(prompts, 1, cache=cache)
+    with pytest.raises(ValueError, match="a batch of 2 rows, but idx has 1"):
+        model.generate(prompts[:1], 1, cache=cache)
+    with pytest.raises(RuntimeError, match="in use"):
+        model.generate(
+            prompts,
+            1,
+            cache=cache,
+            logits_processor=lambda *_: model.stream(prompts, 1, cache=cache),
         )
+    assert list(map(len, cache.tokens)) == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -110,19 +202,30 @@ def test_nan_logits_raise(sampler):
     [
         ({"idx": torch.ones(3).long()}, "idx must have shape"),
         ({"idx": torch.ones(2, 0).long()}, "T must be at least 1"),
-        ({"idx": torch.tensor([[1, 9]])}, r"tokens in \[0, 9\), got 9"),
+        ({"idx": torch.tensor([[1, 100]])}, r"tokens in \[0, 100\), got 100"),
         ({"max_new": -1}, "max_new must be"),
-        ({"end_token": 9}, "end_token must be"),
+        ({"end_token": [3, 100]}, "end_token must be"),
         ({"prompt_lengths": [3]}, "prompt_lengths must be 2 integers from 1 to 3"),
         ({"prompt_lengths": [0, 3]}, "prompt_lengths must be"),
         ({"prompt_lengths": [1, 4]}, "prompt_lengths must be"),
         ({"prompt_lengths": [1.5, 2]}, "prompt_lengths must be"),
+        ({"end_token": "."}, "end_token must be an int"),
+        ({"top_p": 1.5}, "top_p must be from 0 to 1"),
+        ({"top_p": float("nan")}, "top_p must be from 0 to 1"),
+        ({"seed": 0.5}, "seed must be an int"),
+        ({"cache": {}}, "cache must come from new_cache"),
+        ({"logits_processor": [3]}, "logits_processor must be a function"),
+        ({"top_q": 1}, "top_q"),
     ],
 )
-def test_bad_arguments(changed, message):
-    arguments = {"idx": torch.ones(2, 3).long(), "max_new": 2, "sampler": GREEDY, "vocab_size": 9}
-    with pytest.raises(ValueError, match=message):
-        Generation(**arguments | changed)
+def test_bad_arguments_are_refused_before_a_stream_is_read(changed, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Counter().stream(**{"idx": torch.ones(2, 3).long(), "max_new": 2} | changed)
+
+
+def test_a_processor_must_return_logits():
+    with pytest.raises(ValueError, match=r"must return logits \[1, 100\], got NoneType"):
+        count_on([[1]], 1, logits_processor=lambda *_: None)
 
 
 @pytest.mark.parametrize("temperature", [-1, float("nan"), float("inf")])

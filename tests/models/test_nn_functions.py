@@ -168,13 +168,12 @@ def test_a_cached_token_attends_to_its_own_row(device, groups):
     q, k, v = (torch.randn(2, 5, n, 8, device=device) for n in (4, groups, groups))
     expected = attention_by_definition(q, k, v, torch.ones(5, 5, device=device).tril().bool())
     assert_close(attend(q, k, v, causal=True), expected)
-    cache, places = KVCache(5), torch.tensor([[4], [2]], device=device)
+    cache = KVCache(*k.new_zeros(2, 2, 5, *k.shape[2:]))
+    places = torch.tensor([[4], [2]], device=device)
     cache.write(k[:, :4], v[:, :4], torch.arange(4, device=device))
     newest = torch.arange(2, device=device)[:, None], places
     keys, values = cache.write(k[newest], v[newest], places)
-    assert_close(
-        attend(q[newest], keys, values, mask=cache.mask(places, q.dtype)), expected[newest]
-    )
+    assert_close(attend(q[newest], keys, values, mask=cache.mask(places)), expected[newest])
 
 
 def test_the_output_of_a_padded_head_can_be_edited_in_place():
@@ -257,15 +256,6 @@ def test_attention_leaves_cudnn_out(monkeypatch, options):
             attend(q, q, q, **options)
     assert seen == [(False, True), (False, False), (True, False)]
     assert flags.cudnn_sdp_enabled()
-
-
-def test_a_cache_keeps_its_contents_when_it_grows():
-    cache, (k, v) = KVCache(3), torch.randn(2, 1, 3, 2, 4)
-    cache.write(k, v, torch.arange(3))
-    cache.reserve(40)
-    keys, values = cache.write(k, v, torch.arange(37, 40))
-    assert all(torch.equal(keys[:, at : at + 3], k) for at in (0, 37))
-    assert torch.equal(values[:, :3], v)
 
 
 @pytest.mark.parametrize("kind", [RotaryEmbedding, RMSNormRotary])

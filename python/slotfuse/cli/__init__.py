@@ -4,15 +4,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from slotfuse.cli import check, train
+from slotfuse.cli import check, generate, train
 from slotfuse.cli.options import parse
+
+_COMMANDS = {"train": train.run, "generate": generate.run, "check": check.run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return its exit status."""
     options = parse(argv)
     try:
-        return train.run(options) if options.command == "train" else check.run(options)
+        return _COMMANDS[options.command](options)
     except KeyboardInterrupt:
         print("slotfuse: interrupted", file=sys.stderr)
         return train.INTERRUPTED + signal.SIGINT

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from slotfuse import __version__
 from slotfuse.training.recipes import RECIPES
+from slotfuse.training.run import TEMPERATURE, TOP_K
 from slotfuse.training.text import RAW_BYTES
 
 _SAVE_EVERY = 200
@@ -27,9 +28,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     summary = "train a model on the bytes of a text"
     train = commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.")
     _add_training_options(train)
+    summary = "continue a text with a model that slotfuse train saved"
+    generate = commands.add_parser("generate", help=summary, description=f"{summary.capitalize()}.")
+    _add_generation_options(generate)
     summary = "show each op's backend, and run each kernel against its fallback"
     check = commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
-    for command in (train, check):
+    for command in (train, generate, check):
         command.add_argument(
             "--device", type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)"
         )
@@ -78,6 +82,22 @@ def _add_training_options(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("sample").add_argument
     add("--prompt", metavar="TEXT", help="what the sample continues (default: held-out text)")
     add("--sample-bytes", type=natural, default=240, metavar="N", help="0 for none (default: 240)")
+
+
+def _add_generation_options(generate: argparse.ArgumentParser) -> None:
+    add, natural = generate.add_argument, _integer(least=0)
+    add("checkpoint", type=_path, metavar="CHECKPOINT")
+    add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    add("--max-new", type=natural, default=240, metavar="N", help="bytes to add (default: 240)")
+    summary = f"divides the logits; 0 takes the likeliest byte (default: {TEMPERATURE})"
+    add("--temperature", type=float, default=TEMPERATURE, metavar="T", help=summary)
+    summary = f"draw among the N likeliest bytes; 0 for all (default: {TOP_K})"
+    add("--top-k", type=natural, default=TOP_K, metavar="N", help=summary)
+    summary = "of those, draw among the fewest whose probabilities add up to P"
+    add("--top-p", type=float, metavar="P", help=summary)
+    summary = "stop after any of these bytes, such as 10 for a line's end"
+    add("--end-token", type=natural, nargs="+", action="extend", metavar="BYTE", help=summary)
+    add("--seed", type=natural, metavar="N", help="repeats the text (default: a new one each time)")
 
 
 def _integer(least: int, multiple_of: int = 1) -> Callable[[str], int]:

@@ -2,13 +2,13 @@
 
 import math
 import os
-import sys
 from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
 
 from slotfuse.backend import Toolkit, gpu_obstacle, triton_toolkit
 from slotfuse.cli.environment import chosen_backend, describe_device
+from slotfuse.cli.generate import printable
 from slotfuse.extension import extension_toolkit
 from slotfuse.out_of_memory import is_out_of_memory
 from slotfuse.training.loop import Diverged, checked_held_out_loss, train
@@ -79,7 +79,7 @@ def _train(options: Namespace, world: World) -> int:
         )
     if options.sample_bytes:
         sample = run.sample(os.fsencode(options.prompt or ""), options.sample_bytes)
-        world.say(f"sample:\n{_printable(sample)}")
+        world.say(f"sample:\n{printable(sample.decode(errors='replace'))}")
     return 0
 
 
@@ -141,11 +141,3 @@ def _backends(run: Run) -> str:
             raise ValueError(f"SLOTFUSE_BACKEND is 'kernel', but {reason}")
         described.append(name if backend == "kernel" else f"PyTorch reference ({reason})")
     return " and ".join(dict.fromkeys(described))
-
-
-def _printable(sample: bytes) -> str:
-    """A young model emits any byte, the terminal's control codes included."""
-    encoding = sys.stdout.encoding or "utf-8"
-    text = sample.decode(errors="replace").replace("\r\n", "\n")
-    text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
-    return text.encode(encoding, errors="replace").decode(encoding)

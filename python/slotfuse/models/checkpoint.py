@@ -50,7 +50,7 @@ class Checkpoint:
     No code in the file is run. `architecture` is the model that the caller is going to build.
     """
 
-    def __init__(self, path: str | os.PathLike[str], architecture: str) -> None:
+    def __init__(self, path: str | os.PathLike[str], architecture: str | None = None) -> None:
         self.path = Path(path)
         self._defaults_taken: list[str] = []
         try:
@@ -69,7 +69,7 @@ class Checkpoint:
                 f"has format {version!r}, and this slotfuse reads up to {FORMAT_VERSION}: upgrade"
             )
         saved = self.contents.get("architecture", architecture)
-        if saved != architecture:
+        if architecture is not None and saved != architecture:
             raise self.error(f"holds a {saved} model, not a {architecture} model")
 
     def error(self, problem: str) -> CheckpointError:

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from slotfuse.backend import can_read
 from slotfuse.nn.fusion import is_plain
 from slotfuse.ops.stack_weights import stack_weights
 from slotfuse.precision import COLUMN_ALIGNMENT, product_dtype
 from slotfuse.reuse import linear, reused
+from slotfuse.torch_internals import onednn_linear
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
@@ -125,6 +128,24 @@ def are_alike(blocks: Sequence[nn.Module]) -> bool:
         for block in blocks
     )
     return all(other == first for other in others)
+
+
+def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` for a step of generation, without a derivative.
+
+    On an AMD EPYC, one row through all of CDM's matrices took 7.0 ms by oneDNN against 10.3, and
+    32 rows 20 against 35. A call costs more though, which a small matrix does not win back.
+    """
+    onednn = torch.backends.mkldnn
+    if (
+        weight.numel() >= 2**17
+        and can_read(x)
+        and x.dtype == weight.dtype == product_dtype(x) == torch.float32
+        and onednn.is_available()
+        and onednn.enabled
+    ):
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def fuse(*layers: nn.Linear) -> Projection:

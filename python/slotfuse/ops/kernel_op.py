@@ -48,14 +48,14 @@ def kernel_op(
     *,
     save: Save | None = None,
     backward: Backward | None = None,
-    adds_to: tuple[str, ...] = (),
+    changes: tuple[str, ...] = (),
     any_order: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function that allocates outputs and launches kernels into ``slotfuse::<name>``.
 
     The function takes annotated positional arguments, changes none of them, returns new tensors,
     and launches only if `holds_data` for them. So it is also its own shape rule under tracing.
-    One without a derivative may add to the arguments that `adds_to` names, in place. It may also
+    One without a derivative may write to the arguments that `changes` names, in place. It may also
     take lists of tensors, and is then never replayed.
 
     ``save(ctx, inputs, output)`` and ``backward(ctx, *gradients)`` are those of an autograd
@@ -70,7 +70,7 @@ def kernel_op(
     """
 
     def decorate(launch: Callable[P, R]) -> Callable[P, R]:
-        registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=adds_to)
+        registered = torch.library.custom_op(f"slotfuse::{name}", launch, mutates_args=changes)
         registered.register_fake(launch)
         tracked = untracked = planned(launch)
         if save is not None and backward is not None:

@@ -105,7 +105,7 @@ def _forward(
     return out, log_sums
 
 
-@kernel_op("prefix_attention_backward", adds_to=("d_keys", "d_values"))
+@kernel_op("prefix_attention_backward", changes=("d_keys", "d_values"))
 def _backward(
     qkv: Tensor,
     cos: Tensor,

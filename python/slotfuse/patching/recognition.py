@@ -17,7 +17,15 @@ from slotfuse.torch_internals import own_members
 Reader = Callable[[type, str], Fingerprint]
 """`fingerprint`, with a cache that lasts for one call of `patch`."""
 
-_ALWAYS_INDEPENDENT = ("extra_repr", "reset_parameters", "from_checkpoint", "save_checkpoint")
+_ALWAYS_INDEPENDENT = (
+    "extra_repr",
+    "reset_parameters",
+    "from_checkpoint",
+    "save_checkpoint",
+    "generate",
+    "stream",
+    "new_cache",
+)
 
 
 @dataclass

@@ -7,21 +7,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from slotfuse.models.cdm import CDMConfigV2, CDMConfigV3, CDMLanguageModelV2, CDMLanguageModelV3
 from slotfuse.models.cdm.model import CDMLanguageModel
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
-from slotfuse.models.decoding import Sampler
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.training.settings import RunSettings
 from slotfuse.training.text import VOCAB_SIZE
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_SAMPLER = Sampler(temperature=0.7, top_k=20)
 
 
 class Recipe(ABC, Generic[Model]):
@@ -43,11 +39,6 @@ class Recipe(ABC, Generic[Model]):
     @abstractmethod
     def logits(self, model: Model, tokens: Tensor) -> Tensor:
         """``[B, T, V]``, each position's prediction of the next byte."""
-
-    def sample(self, model: Model, prompt: Tensor, count: int) -> Tensor:
-        """`prompt`, ``[1, T]``, followed by `count` more bytes."""
-        generator: Any = model
-        return generator.generate(prompt, count, _SAMPLER.temperature, _SAMPLER.top_k)
 
     def loss_options(self, settings: RunSettings) -> dict[str, Any]:
         """Keywords of ``model(tokens, targets=...)``."""
@@ -143,17 +134,6 @@ class _NTransformer(Recipe[NTransformersModel]):
 
     def logits(self, model: NTransformersModel, tokens: Tensor) -> Tensor:
         return model(tokens)["logits"]
-
-    def sample(self, model: NTransformersModel, prompt: Tensor, count: int) -> Tensor:
-        lm, coupler = _lm(model), model.coupler
-        tokens, window = prompt, lm.cfg.max_len
-        state, unseen = coupler.initial_state(1), min(prompt.shape[1], window)
-        for _ in range(count):
-            # The field carries its state along; the transformer rereads its window.
-            hidden, logits = lm(tokens[:, -window:])
-            state, logits, *_ = coupler(state, hidden[:, -unseen:], logits[:, -unseen:])
-            tokens, unseen = torch.cat([tokens, _SAMPLER(logits[:, -1])[:, None]], 1), 1
-        return tokens
 
     def shardable_blocks(self, model: NTransformersModel) -> Iterable[nn.Module]:
         return _lm(model).blocks

@@ -21,6 +21,9 @@ from slotfuse.training.step import TrainingStep, learning_rate, mixed_precision,
 from slotfuse.training.text import RAW_BYTES, Text
 from slotfuse.training.world import World
 
+TEMPERATURE, TOP_K = 0.7, 20
+"""How the command line samples, unless it is told otherwise."""
+
 _PROMPT_BYTES = 24
 _SCORED_AT_ONCE = 2048  # bytes
 
@@ -96,8 +99,11 @@ class Run:
         """`prompt`, or else some held-out text, and `count` more bytes. Every rank must call."""
         model, device = self._for_inference(), self.world.device
         start = torch.tensor(list(prompt)) if prompt else self.text.held_out()[0, :_PROMPT_BYTES]
-        with seeded(self.settings.seed, device), mixed_precision(device):
-            return bytes(self.recipe.sample(model, start[None].to(device), count)[0].tolist())
+        with mixed_precision(device):
+            tokens = model.generate(
+                start[None].to(device), count, TEMPERATURE, TOP_K, seed=self.settings.seed
+            )
+        return bytes(tokens[0].tolist())
 
     def checkpoint(self) -> dict[str, Any]:
         """What `resume` and the model's `from_checkpoint` read. Every rank must call this, and
@@ -115,7 +121,7 @@ class Run:
             "text_sha256": self.text.sha256,
         }
 
-    def _for_inference(self) -> nn.Module:
+    def _for_inference(self) -> Any:
         if self._unsharded is self.model:
             return self.model.eval()
         self._unsharded.load_state_dict(parallel.whole_weights(self.model))

@@ -1,114 +1,228 @@
 """CDM's steps for the generation loop."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from slotfuse.models.cdm.attention import LayerState
+from slotfuse.models.cdm.attention import LayerState, RoPE
 from slotfuse.models.cdm.block import can_use_cache
 from slotfuse.models.cdm.network import CDMNetwork
-from slotfuse.models.cdm.prepared import prepare
-from slotfuse.models.decoding import Generation
-from slotfuse.nn.cache import KVCache
-from slotfuse.nn.fusion import can_capture, is_watched
+from slotfuse.models.cdm.prepared import PreparedBlock, prepare
+from slotfuse.models.decoding import Decoder, Text, Workspace
+from slotfuse.nn.cache import KVCache, capacity_for
+from slotfuse.nn.fusion import is_plain, is_watched
 from slotfuse.nn.pre_norm import Stream, normalize
-from slotfuse.nn.projections import fuse, product_dtype
+from slotfuse.nn.projections import PackedLinear, fuse, linear_for_few_rows
+from slotfuse.ops.decode_step import decode_step
+from slotfuse.ops.swiglu import packed_swiglu
+from slotfuse.precision import product_dtype
+
+Step = tuple[Tensor, list[Tensor]]
+"""The logits, ``[B, V]``, and each block's gates, ``[B, T, K]``."""
 
 
-class CDMDecoder:
-    """Completes a `Generation`, from caches for as long as every row fits in ``max_len``.
+class _Saved(NamedTuple):
+    lengths: list[int]  # how many tokens of each row the rest covers
+    caches: list[Tensor]  # each block's keys and values, [2, B, longest, n_kv_heads, d_head]
+    slots: list[Tensor]
+
+
+class CDMDecoder(Decoder):
+    """Works from caches for as long as every row fits in ``max_len``.
 
     After that the window slides. Dropping a token changes every later state, so each step is then
     a whole pass. Whole passes also serve a model with a part that cannot work from a cache, or with
-    hooks, which may expect to see every token.
-
-    With `record_gates`, ``gates[t]``, ``[n_layers, K]``, holds the first row's gates in the step
-    that predicted token t.
+    hooks, which may expect to see every token. With `call_model` they call the model itself.
     """
 
-    def __init__(
-        self, model: CDMNetwork, generation: Generation, *, record_gates: bool = False
-    ) -> None:
-        self.model, self.generation = model, generation
-        self.blocks: list[Any] = list(model.blocks)
-        self.head = fuse(model.head)
-        self.longest = max(generation.starts, default=0)  # the most tokens that a row has so far
+    def __init__(self, model: CDMNetwork, text: Text, *, call_model: bool) -> None:
+        self.model, self.text, self.call_model = model, text, call_model
+        self.max_len = model.cfg.max_len
+        self.gates: list[Tensor] | None = None
+
+    def record_gates(self) -> list[Tensor]:
+        """A list to which each step will add the first row's gates, ``[n_layers, K]``."""
+        self.call_model, self.gates = False, []
+        return self.gates
+
+    def start(self, workspace: Workspace, saved: _Saved | None) -> None:
+        model, text, self.workspace = self.model, self.text, workspace
         self.hooked = is_watched(model)
-        self.gates: Tensor | None = None
-        if record_gates:
-            shape = generation.tokens.shape[1], len(model.blocks), model.cfg.K
-            self.gates = torch.zeros(shape, dtype=torch.float32, device=generation.tokens.device)
+        length, blocks = min(text.start + text.max_new - 1, self.max_len), list(model.blocks)
+        self.cached = (
+            text.start <= self.max_len
+            and not (self.call_model or self.hooked)
+            and all(can_use_cache(block, length) for block in blocks)
+        )
+        self.blocks, self.head = workspace.hold(
+            (prepare(blocks) if self.cached else [], fuse(model.head))
+        )
+        if self.cached:
+            self.fused = all(map(_takes_decode_step, self.blocks))
+            self._restore(saved)
+            self._encode_prompts([0] * len(text) if saved is None else saved.lengths)
 
-    def run(self, *, call_model: bool = False) -> None:
-        """With `call_model`, each step calls the model itself rather than its parts."""
-        model, generation = self.model, self.generation
-        if call_model:
-            generation.run(self._model_step, capture=False)
+    def step(self) -> Tensor:
+        text = self.text
+        self.cached &= text.end <= self.max_len
+        if not self.cached:
+            return self._whole_pass()
+        if text.end > self.caches[0].keys.shape[1]:
+            self._reserve()
+        self.newest.copy_(text.newest())
+        if text.ended is not None:
+            self.ended.copy_(text.ended)
+        logits, gates = self.workspace.replay("cached", self._cached_step)
+        self._record(gates, 0)
+        return logits
+
+    def save(self) -> _Saved | None:
+        if not self.cached:
+            return None
+        lengths = [length - 1 for length in self.text.true_lengths()]
+        caches = [torch.stack(cache.first(max(lengths))) for cache in self.caches]
+        return _Saved(lengths, caches, [slots.clone() for slots in self.slots])
+
+    def _reserve(self) -> list[Tensor]:
+        """Make room in the caches for the text so far."""
+        capacity, buffers = capacity_for(self.text.end, self.max_len), []
+        for index, layer in enumerate(self.blocks):
+            attention = layer.block.self_attn
+            shape = 2, len(self.text), capacity, attention.n_kv_heads, attention.d_head
+            dtype = product_dtype(layer.block.cdm.slot_init)
+            buffers.append(self.workspace.buffer(("cache", index), shape, dtype))
+        self.caches = [KVCache(*buffer) for buffer in buffers]
+        return buffers
+
+    def _restore(self, saved: _Saved | None) -> None:
+        buffer, batch = self.workspace.buffer, len(self.text)
+        self.newest = buffer("newest", (batch, 1), torch.long)
+        self.positions = buffer("positions", (batch, 1), torch.long)  # those of `newest`
+        self.positions.copy_(self.text.column(self.text.lengths()) - 1)
+        self.ended = buffer("ended", (batch,), torch.bool).zero_()
+        for index, cache in enumerate(self._reserve()):
+            cache[:, :, : self._visible(self.text.start + self.text.max_new)].zero_()
+            if saved is not None:
+                cache[:, :, : max(saved.lengths)] = saved.caches[index]
+        slots = [layer.new_slots(batch) for layer in self.blocks] if saved is None else saved.slots
+        self.slots = [buffer(("slots", i), x.shape, x.dtype).copy_(x) for i, x in enumerate(slots)]
+
+    def _visible(self, length: int) -> int:
+        """How many places of a cache a step reads. A graph cannot follow the text's `length`."""
+        return self.max_len if self.workspace.capture and not self.fused else length
+
+    def _encode_prompts(self, known: list[int]) -> None:
+        """Each row's last token is left to the first step, so that all steps are alike."""
+        text = self.text
+        count = max(length - 1 - n for length, n in zip(text.lengths(), known, strict=True))
+        if count == 0:
             return
-        capture, max_len = can_capture(model), model.cfg.max_len
-        steps = min(generation.steps_left, max_len - self.longest + 1)
-        length = self.longest + steps - 1
-        if steps > 0 and not self.hooked and all(can_use_cache(x, length) for x in self.blocks):
-            self._run_cached(steps, capture)
-            self.longest += steps
-        generation.run(self._window_step, capture=capture and self.longest >= max_len)
+        positions = text.column(known) + torch.arange(count, device=text.device)
+        padding = (positions >= self.positions)[..., None]
+        # Padding goes where the first step writes.
+        positions = torch.minimum(positions, self.positions)
+        caches = [cache.first(text.end) for cache in self.caches]
+        mask = caches[0].mask(positions) if any(known) else None
+        self._run_blocks(text.read(known, count), caches, positions, mask, padding)
 
-    def _run_cached(self, steps: int, capture: bool) -> None:
-        model, generation = self.model, self.generation
-        tokens, blocks = generation.tokens, prepare(self.blocks, 1)
-        caches = [KVCache(self.longest + steps - 1) for _ in blocks]
-        slots = [block.new_slots(tokens.shape[0]) for block in blocks]
+    def _run_blocks(
+        self, tokens: Tensor, caches: Sequence[KVCache], *where: Any
+    ) -> tuple[Stream, list[Tensor]]:
+        """`where` holds the remaining fields of a `LayerState`."""
+        stream, gates = Stream(self.model.embed(tokens)), []
+        for layer, cache, slots in zip(self.blocks, caches, self.slots, strict=True):
+            stream, routing = layer.forward(stream, state=LayerState(cache, slots, *where))
+            gates.append(routing[0])
+        return stream, gates
 
-        def run_blocks(x: Tensor, positions: Tensor, **seen: Tensor) -> tuple[Stream, list[Tensor]]:
-            stream, gates = Stream(x), []
-            for block, cache, own_slots in zip(blocks, caches, slots, strict=True):
-                state = LayerState(cache, own_slots, positions, **seen)
-                stream, routing = block.forward(stream, state=state)
-                gates.append(routing[0])
-            return stream, gates
+    def _cached_step(self) -> Step:
+        if self.fused:
+            stream, gates = Stream(self.model.embed(self.newest[:, 0])), []
+            for state in zip(self.blocks, self.caches, self.slots, strict=True):
+                stream, layer_gates = self._fused_block(stream, *state)
+                gates.append(layer_gates[:, None])
+        else:
+            caches = [cache.first(self._visible(self.text.end)) for cache in self.caches]
+            where = self.positions, caches[0].mask(self.positions), self.ended[:, None, None]
+            stream, gates = self._run_blocks(self.newest, caches, *where)
+        self.positions += 1
+        hidden = stream.normalize(self.model.norm)[0].view(len(self.text), 1, -1)
+        return self._logits(hidden)[:, 0], gates
 
-        def step() -> Tensor:
-            x, positions = model.embed(generation.previous()), generation.position - 1
-            mask = caches[0].mask(positions, product_dtype(x))
-            stream, gates = run_blocks(x, positions, mask=mask)
-            if self.gates is not None:
-                self._record(self.gates, torch.stack(gates)[:, 0, 0])
-            return self.head(stream.normalize(model.norm)[0])[0][:, 0]
+    def _fused_block(
+        self, stream: Stream, layer: Any, cache: KVCache, slots: Tensor
+    ) -> tuple[Stream, Tensor]:
+        """One token, ``[B, d_model]``, through a block in eight launches."""
+        block, folded, feed_forward = layer.block, layer.folded, layer.feed_forward
+        attention, widths = block.self_attn, folded.inputs.widths
+        h, x = stream.rms_norm(None, folded.eps)
+        projected = _product(folded.inputs, h)[:, : sum(widths)]
+        qkv, route_logits, eta_logits = projected.split([sum(widths[:6]), *widths[6:]], -1)
+        mixed, gates = decode_step(
+            qkv.unflatten(-1, (2, -1, attention.d_head)), route_logits, eta_logits,
+            attention.rope.cos[0, 0], attention.rope.sin[0, 0], self.positions[:, 0],
+            *cache, *slots, rate_logits=block.cdm.rate_logits(), frozen=self.ended,
+        )  # fmt: skip
+        update = linear_for_few_rows(mixed.flatten(1), folded.output)
+        h, x = Stream(x, update).rms_norm(block.norm_ff.weight, block.norm_ff.eps)
+        h = packed_swiglu(_product(feed_forward.gate_and_up, h), feed_forward.gate_and_up.widths[0])
+        return Stream(x, _product(feed_forward.down, h)[:, : x.shape[1]]), gates
 
-        # Each prompt's last token is left to the first step, so that all steps are alike.
-        if width := self.longest - 1:
-            positions = torch.arange(width, device=tokens.device)
-            padding = positions >= generation.position - 1
-            run_blocks(model.embed(tokens[:, :width]), positions, padding=padding[..., None])
-        generation.run(step, capture=capture, limit=steps)
+    def _whole_pass(self) -> Tensor:
+        text, lengths = self.text, self.text.lengths()
+        width = min(text.end, self.max_len)
+        window = text.read([max(length - width, 0) for length in lengths], width)
+        places = [min(length, width) - 1 for length in lengths]
+        rows, newest = torch.arange(len(text), device=text.device), text.column(places)[:, 0]
+        if self.call_model:
+            return self.model(window)[0][rows, newest]
+        if width < self.max_len:
+            logits, gates = self._window_step(window, newest)
+        else:  # the shapes no longer change
+            buffer = self.workspace.buffer
+            window = buffer("window", window.shape, torch.long).copy_(window)
+            newest = buffer("place", newest.shape, torch.long).copy_(newest)
+            logits, gates = self.workspace.replay(
+                "window", lambda: self._window_step(window, newest)
+            )
+        self._record(gates, places[0])
+        return logits
 
-    def _window_step(self) -> Tensor:
-        window, newest = self._window()
+    def _window_step(self, window: Tensor, newest: Tensor) -> Step:
         stream, routings = self.model.run_blocks(window)
-        x = stream.total()
-        if self.gates is not None:
-            self._record(self.gates, torch.stack([layer[0][newest][0] for layer in routings]))
+        x, rows = stream.total(), torch.arange(len(window), device=window.device)
         if self.hooked:
-            return self._logits(x)[newest]
-        return self._logits(x[newest][:, None])[:, 0]
+            logits = self._logits(normalize(self.model.norm, x))[rows, newest]
+        else:
+            logits = self._logits(normalize(self.model.norm, x[rows, newest][:, None]))[:, 0]
+        return logits, [routing[0] for routing in routings]
 
-    def _model_step(self) -> Tensor:
-        window, newest = self._window()
-        return self.model(window)[0][newest]
+    def _logits(self, hidden: Tensor) -> Tensor:
+        head = self.head
+        if isinstance(head, PackedLinear):
+            return head.separate(_product(head, hidden))[0]
+        return head(hidden)[0]
 
-    def _window(self) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Each row's last ``max_len`` tokens, and the index of its newest one among them."""
-        tokens, position = self.generation.tokens, self.generation.position
-        width = min(self.longest, self.model.cfg.max_len)
-        self.longest += 1
-        first = (position - width).clamp_min(0)
-        window = tokens.gather(1, first + torch.arange(width, device=tokens.device))
-        rows = torch.arange(tokens.shape[0], device=tokens.device)
-        return window, (rows, (position - 1 - first)[:, 0])
+    def _record(self, gates: list[Tensor], place: int) -> None:
+        if self.gates is not None:
+            self.gates.append(torch.stack([layer[0, place] for layer in gates]))
 
-    def _record(self, record: Tensor, gates: Tensor) -> None:
-        record.index_copy_(0, self.generation.position[0], gates[None].float())
 
-    def _logits(self, x: Tensor) -> Tensor:
-        return self.head(normalize(self.model.norm, x))[0]
+def _product(packed: PackedLinear, x: Tensor) -> Tensor:
+    return linear_for_few_rows(x, packed.weight, packed.bias)
+
+
+def _takes_decode_step(layer: PreparedBlock) -> bool:
+    """Whether the block is plain throughout, and its two attention layers have the same heads."""
+    block = layer.block
+    return (
+        layer.folded is not None
+        and layer.feed_forward is not None
+        and layer.folded.inputs.widths[:3] == layer.folded.inputs.widths[3:6]
+        and block.self_attn.d_head == block.slot_xattn.d_head
+        and is_plain(block.self_attn.rope, RoPE)
+        and is_plain(block.norm_ff, nn.RMSNorm)
+        and all(is_plain(dropout, nn.Dropout) for dropout in (block.dropout, block.ffn.dropout))
+    )

@@ -1,7 +1,6 @@
 """The CDM language model."""
 
 import os
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from slotfuse.models.cdm.losses import Term, summed_balancing_loss, summed_entro
 from slotfuse.models.cdm.memory import CompetitiveDockingMemoryV3, Routing
 from slotfuse.models.cdm.network import CDMNetwork
 from slotfuse.models.checkpoint import Checkpoint
-from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
+from slotfuse.models.decoding import Generates, Generation, Sampler, Text, vocabulary_size
 from slotfuse.nn.documents import check_documents, cover_padded_tail
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
@@ -33,7 +32,7 @@ class Snapshot(NamedTuple):
     winner: int  # the slot with the largest gate in the last layer
 
 
-class CDMLanguageModel(CDMNetwork):
+class CDMLanguageModel(Generates, CDMNetwork):
     """A transformer in which every layer also reads and writes K slots of memory."""
 
     def forward(
@@ -103,39 +102,15 @@ class CDMLanguageModel(CDMNetwork):
         check_documents(check.op, offsets, check["T"], max_len, on_device=True)
         return PaddedBatch(batch.tokens, batch.targets, batch.real, offsets, batch.moved_to)
 
-    @torch.no_grad()
-    def generate(
-        self,
-        idx: Tensor,
-        max_new: int,
-        temperature: float = 1.0,
-        top_k: int | None = 50,
-        *,
-        prompt_lengths: Tensor | Sequence[int] | None = None,
-        end_token: int | None = None,
-        seed: int | None = None,
-    ) -> Tensor:
-        """Continue each prompt of `idx`, ``[B, T]``, giving ``[B, T + max_new]``.
+    def _vocabulary_size(self) -> int:
+        return vocabulary_size(self.embed, self.cfg.vocab_size)
 
-        Each token is predicted from the last ``max_len``. The model is left in eval mode.
-        `slotfuse.models.decoding` describes the arguments.
-        """
-        self.eval()
-        generation = Generation(
-            idx,
-            max_new,
-            Sampler(temperature, top_k),
-            vocab_size=vocabulary_size(self.embed, self.cfg.vocab_size),
-            prompt_lengths=prompt_lengths,
-            end_token=end_token,
-        )
-        with seeded(seed, idx.device):
-            CDMDecoder(self, generation).run(call_model=not is_plain(self, CDMLanguageModel))
-        return generation.tokens
+    def _decoder(self, text: Text, sampler: Sampler) -> CDMDecoder:
+        self.eval()  # for good, as in the original
+        return CDMDecoder(self, text, call_model=not is_plain(self, CDMLanguageModel))
 
-    generate_fast = generate
+    generate_fast = Generates.generate
 
-    @torch.no_grad()
     def generate_with_slots(
         self,
         idx: Tensor,
@@ -150,17 +125,13 @@ class CDMLanguageModel(CDMNetwork):
 
         `tokenizer` needs ``decode(ids, skip_special_tokens=False)``, as Hugging Face's have.
         """
-        self.eval()
-        vocab_size = vocabulary_size(self.embed, self.cfg.vocab_size)
-        generation = Generation(idx, max_new, Sampler(temperature, top_k), vocab_size=vocab_size)
-        decoder = CDMDecoder(self, generation, record_gates=True)
-        with seeded(seed, idx.device):
-            decoder.run()
-        assert decoder.gates is not None
-        tokens, new = generation.tokens[0].tolist(), slice(idx.shape[1], None)
+        generation = Generation(self, idx, max_new, temperature, top_k, seed=seed)
+        assert isinstance(generation.decoder, CDMDecoder)
+        steps = generation.decoder.record_gates()
+        tokens, recorded = generation.result()[0].tolist(), map(Tensor.tolist, steps)
         snapshots = [
             Snapshot(tokenizer.decode([token]).strip(), gates, gates[-1].index(max(gates[-1])))
-            for token, gates in zip(tokens[new], decoder.gates[new].tolist(), strict=True)
+            for token, gates in zip(tokens[idx.shape[1] :], recorded, strict=True)
         ]
         return tokenizer.decode(tokens, skip_special_tokens=True), snapshots
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from slotfuse.models.conveyer.rotary import rotate
 from slotfuse.nn.attention import attend
-from slotfuse.nn.cache import KVCache
 from slotfuse.ops.prefix_attention import prefix_attention
 from slotfuse.reference.prefix_attention import visible
 
@@ -31,7 +30,6 @@ class Placement(NamedTuple):
     sin: Tensor
     mask: Tensor | None = None
     causal: bool = False
-    places: Tensor | None = None  # [B, T], where their keys go if the prefix is in a `KVCache`
     returns_keys: bool = True  # whether the caller needs these tokens' keys and values
     prefix_length: Tensor | None = None  # [] or [B]: the prefix is hidden from there on as well
 
@@ -45,7 +43,15 @@ class Placement(NamedTuple):
         )
 
 
-Prefix = KeysValues | KVCache | None
+class CachedPrefix(NamedTuple):
+    """A prefix in generation. The keys of the tokens behind it come back without their rotation."""
+
+    keys: Tensor  # [B, capacity, H, D]
+    values: Tensor
+    lengths: Tensor  # [B]
+
+
+Prefix = KeysValues | CachedPrefix | None
 
 
 def swap_layout(keys: Tensor, values: Tensor) -> KeysValues:
@@ -58,6 +64,10 @@ def self_attention(
 ) -> tuple[Tensor, KeysValues | None]:
     """From ``[B, T, 3 H D]`` to ``[B, T, H D]``, and these tokens' own keys and values if asked."""
     qkv = qkv.unflatten(-1, (3, heads, -1))
+    if isinstance(prefix, CachedPrefix):
+        keys, values, lengths = prefix
+        out = prefix_attention(qkv, at.cos, at.sin, keys, values, lengths=lengths, mask=at.mask)
+        return out.flatten(2), KeysValues(qkv[:, :, 1], qkv[:, :, 2])
     if isinstance(prefix, KeysValues) and not (dropout or at.causal or at.returns_keys):
         mask = at.mask
         if mask is None or (mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1] == 1):
@@ -75,8 +85,5 @@ def self_attention(
     if isinstance(prefix, KeysValues):
         at = at.with_full_mask(prefix.keys.shape[1], q.shape[1])
         k, v = prefix.followed_by(own)
-    elif prefix is not None:
-        assert at.places is not None
-        k, v = prefix.write(k, v, at.places)
     out = attend(q, k, v, causal=at.causal, mask=at.mask, dropout=dropout)
     return out.flatten(2), own if at.returns_keys else None

@@ -4,213 +4,274 @@ A row's context is the tokens that it attends to. It is the whole text until tha
 window. From then on, half a window is dropped from its start each time it is full.
 """
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.models.conveyer.attention import KeysValues, Placement
+from slotfuse.models.conveyer.attention import CachedPrefix, KeysValues, Placement
 from slotfuse.models.conveyer.network import (
+    INIT_STD,
     ConveyerNetwork,
-    add_spawn_noise,
     causal_pass,
     embed_committed,
-    has_replaced_methods,
     prepare,
     shift,
 )
-from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PrefixKVCache
-from slotfuse.models.decoding import Generation
-from slotfuse.nn.attention import additive_mask
-from slotfuse.nn.cache import KVCache
-from slotfuse.nn.fusion import can_capture
+from slotfuse.models.conveyer.rotary import rotate
+from slotfuse.models.conveyer.state import BeltState, PrefixKVCache
+from slotfuse.models.decoding import Decoder, Text, Workspace, context_length
+from slotfuse.nn.cache import KVCache, capacity_for
 from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.precision import product_dtype
 
 LEAD_IN = 12
 """How many of a prompt's last tokens pass through the belt, to warm it for the first draw."""
-# A cache has room for as many tokens again as it holds, and for at least this many.
-_LEAST_ROOM = 128
 
 
-def run_generation(model: ConveyerNetwork, generation: Generation, deterministic: bool) -> None:
-    """Take all the steps of `generation`. `deterministic` leaves new slots without noise."""
-    if has_replaced_methods(model):
-        generation.run(MethodDecoder(model, generation, deterministic).step, capture=False)
-        return
-    decoder = FusedDecoder(model, generation, deterministic)
-    while generation.steps_left:
-        steps = decoder.prefill()
-        generation.run(decoder.step, capture=can_capture(model), limit=steps)
+class BeltDecoder(Decoder):
+    """What both ways of ticking share. `deterministic` leaves new slots without noise."""
+
+    def __init__(
+        self, model: ConveyerNetwork, text: Text, deterministic: bool, active_slots: int | None
+    ) -> None:
+        self.model, self.text, self.deterministic = model, text, deterministic
+        self.variant = active_slots
+        self.active = {} if active_slots is None else {"active_slots": active_slots}
+        self.offsets = model.get_slot_target_offsets(**self.active).clone()
+        # The longest context is the last tick that training on `max_seq_len` tokens reaches.
+        length = model.cfg.max_seq_len
+        self.window = max(length - model.front_slots - 1, length // 2, 1)
+        self.given = text.tokens[:, : text.start]  # the columns that the belt may see coming
+        if text.fixed is not None:
+            self.given = torch.cat([self.given, text.fixed], 1)
+        self.given = F.pad(self.given, (0, 1), value=-1)
+
+    def coming(self, end: int) -> Tensor:
+        """``[B, S]``, each slot's token if it is given and otherwise -1, in the tick at `end`."""
+        return self.given[:, (end + self.offsets).clamp_max(self.given.shape[1] - 1)]
 
 
-class FusedDecoder:
+class _Saved(NamedTuple):
+    dropped: list[int]  # how many tokens lie before each row's context
+    known: list[int]  # how many of its context are in `cache`
+    cache: Tensor
+
+
+class FusedDecoder(BeltDecoder):
     """Ticks in place on prepared weights, reading nothing on the host, so a step can be captured.
 
     A step passes the last committed token and the belt through the blocks together. That token
     sees only the prefix, so it gets the keys and values that a pass of its own would give.
     """
 
-    def __init__(self, model: ConveyerNetwork, generation: Generation, deterministic: bool) -> None:
-        self.model, self.generation, self.deterministic = model, generation, deterministic
-        self.prepared = prepare(model, packed=True)
+    def start(self, workspace: Workspace, saved: _Saved | None) -> None:
+        model, text, self.workspace = self.model, self.text, workspace
+        batch, slots, cfg = len(text), len(self.offsets), model.cfg
+        # How far the committed token and each slot stand from the end of the prefix.
+        ahead = F.pad(self.offsets + 1, (1, 0))
+        self.prepared, self.ahead = workspace.hold((prepare(model, packed=True), ahead))
         self.in_place = all(block.weights is not None for block in self.prepared.blocks)
-        self.positions = generation.starts  # the host's count; a row that has ended is behind it
-        batch, slots, device = len(self.positions), model.belt_size, generation.tokens.device
-        self.means = model.spawn_raw_dough(batch, 1, device, deterministic=True)
-        self.e, self.m = model.spawn_raw_dough(batch, slots, device, deterministic)
 
-        # These are for the committed token and then each slot, counted from slot 0.
-        offsets = model.get_slot_target_offsets()
-        self.offsets = torch.cat([offsets.new_full((1,), -1), offsets])
-        self.places = torch.arange(-1, slots, device=device)
-        sees_belt = (self.places >= 0) & (not model.cfg.causal_belt_only)
-        self.last_visible = self.places.masked_fill(sees_belt, slots - 1)
+        self.means = torch.stack(model.spawn_raw_dough(1, 1, text.device, deterministic=True))
+        self.noise = None
+        if not self.deterministic and cfg.spawn_noise_std > 0:
+            scales = self.means.new_tensor([cfg.spawn_noise_std, cfg.thought_noise_std])
+            self.noise = INIT_STD * scales.view(2, 1, 1, 1)
+        buffer, dtype = workspace.buffer, self.means.dtype
+        self.belt = self._spawn(buffer("belt", (2, batch, slots, model.d_model), dtype))
+        self.tail = buffer("tail", (2, batch, 1, model.d_model), dtype).copy_(self.means)
+        self.tokens = buffer("tokens", (batch, 1 + slots), torch.long)
+        self.is_given = buffer("is given", (batch, slots, 1), torch.bool)
+        self.lengths = buffer("lengths", (batch, 1), torch.long)  # `known`, for the graph
+        self.dropped, self.known, self.lengths_are_set = [0] * batch, [0] * batch, False
+        self._reserve(min(text.start, self.window))
+        self.cache.zero_()
+        if saved is not None:
+            self.dropped, self.known = saved.dropped, saved.known
+            self.cache[:, :, : saved.cache.shape[2]] = saved.cache
 
-    def prefill(self) -> int:
-        """Encode each row's context into new caches, and return how many steps those will serve."""
-        model, generation, window = self.model, self.generation, _window(self.model)
-        contexts = [_context_length(position, window) for position in self.positions]
-        room = max(_LEAST_ROOM, *contexts)
-        steps = min(generation.steps_left, room, window + 1 - max(contexts))
-        self.positions = [position + steps for position in self.positions]
-
-        lengths = [_context_length(p, window) for p in generation.position.flatten().tolist()]
-        self.dropped = generation.position - generation.position.new_tensor(lengths)[:, None]
-        # A shorter row gets keys beyond its end too, which stay masked until they are replaced.
-        filled = torch.arange(max(lengths), device=self.dropped.device)
-        tokens = _gather(generation.tokens, self.dropped + filled)
-        _, keys_values = causal_pass(model, self.prepared, tokens)
-        self.caches = [KVCache(max(lengths) + steps + model.belt_size) for _ in keys_values]
-        for cache, own in zip(self.caches, keys_values, strict=True):
-            cache.write(*own, filled)
-
-        reach = max(lengths) + steps + int(self.offsets.max())
-        self.phases = torch.stack(model.rope.get_cos_sin(torch.arange(reach, device=filled.device)))
-        return steps
+        # A row that is shorter than the lead-in waits with a fresh belt.
+        fresh = self.belt.clone()
+        for end in range(max(1, text.start - LEAD_IN), text.start):
+            self._tick_at(end)
+            if waiting := [row for row, length in enumerate(text.lengths(end)) if length < 1]:
+                self.belt[:, waiting] = fresh[:, waiting]
 
     def step(self) -> Tensor:
-        """One tick. Returns slot 0's logits, ``[B, V]``."""
-        model, generation = self.model, self.generation
-        tick = generation.position - self.dropped  # [B, 1]
-        e = _with_given_tokens(model, generation, self.e, generation.position + self.offsets[1:])
-        belt = model.compose_dough_inputs(BeltState(e, self.m, tick))
-        x = torch.cat([embed_committed(model, generation.previous()), belt], 1)
-        cos, sin = self.phases[:, tick + self.offsets]
+        return self._tick_at(self.text.end)
 
-        run = self._tick_in_place if self.in_place else self._tick_behind_cache
-        out = run(x, tick, Placement(cos, sin))
-        e, m = shift(model, out, add_spawn_noise(model.cfg, *self.means, self.deterministic))
-        self.e.copy_(e)
-        self.m.copy_(m)
+    def save(self) -> _Saved:
+        spans = zip(self.known, self.dropped, self.text.true_lengths(), strict=True)
+        known = [max(min(count, length - dropped), 0) for count, dropped, length in spans]
+        return _Saved(self.dropped, known, self.cache[:, :, : max(known)].clone())
+
+    def _spawn(self, slots: Tensor) -> Tensor:
+        """Fill `slots`, ``[2, B, N, D]``, with new embeddings and thoughts."""
+        if self.noise is None:
+            return slots.copy_(self.means)
+        for channel in slots:  # as `spawn_raw_dough` draws them
+            channel.normal_(generator=self.workspace.generator)
+        return torch.addcmul(self.means, slots, self.noise, out=slots)
+
+    def _reserve(self, length: int) -> None:
+        """Make room for a context of `length`. All layers' heads lie side by side in one cache."""
+        model, buffer, heads = self.model, self.workspace.buffer, self.model.cfg.n_heads
+        shape = capacity_for(length, self.window), len(model.blocks) * heads, model.d_model // heads
+        self.cache = buffer("cache", (2, len(self.text), *shape), product_dtype(model.m_init))
+        capacity, device = self.cache.shape[2], self.text.device
+        positions = torch.arange(capacity + int(self.ahead.max()), device=device)
+        phases = torch.stack(model.rope.get_cos_sin(positions))
+        self.phases = buffer("phases", phases.shape, phases.dtype).copy_(phases)
+
+        tokens = len(self.ahead)
+        self.mask = buffer("mask", (tokens, capacity + tokens), torch.bool).fill_(True)
+        self.mask[0, capacity + 1 :] = False
+        if model.cfg.causal_belt_only:
+            self.mask.tril_(capacity)
+
+    def _tick_at(self, end: int) -> Tensor:
+        """Slot 0's logits for column `end` of the text."""
+        self._bring_cache_to(end)
+        self.tokens[:, :1] = self.text.tokens[:, end - 1 : end]
+        if end <= max(self.text.start, self.given.shape[1] - 1):
+            coming = self.coming(end)
+            self.tokens[:, 1:], self.is_given[..., 0] = coming.clamp_min(0), coming >= 0
+        if self.noise is not None:
+            self._spawn(self.tail)
+        logits = self.workspace.replay("tick", self._tick)
+        self.known = [count + 1 for count in self.known]
+        return logits
+
+    def _bring_cache_to(self, end: int) -> None:
+        """Have each row's context in the cache, but for its last token. Mostly it is there."""
+        lengths = [max(length, 1) for length in self.text.lengths(end)]
+        wanted = [context_length(length, self.window) - 1 for length in lengths]
+        dropped = [length - 1 - count for length, count in zip(lengths, wanted, strict=True)]
+        if max(wanted) >= self.cache.shape[2]:
+            self._reserve(max(wanted) + 1)
+        if (dropped, wanted) == (self.dropped, self.known) and self.lengths_are_set:
+            return
+        known = [
+            n if a == b else 0 for n, a, b in zip(self.known, self.dropped, dropped, strict=True)
+        ]
+        self.dropped, self.known, self.lengths_are_set = dropped, wanted, True
+        self.lengths.copy_(self.text.column(wanted))
+        if rows := [row for row, count in enumerate(known) if count < wanted[row]]:
+            self._encode(rows, known)
+
+    def _encode(self, rows: list[int], known: list[int]) -> None:
+        """Add to the cache what `rows` lack after their `known` tokens."""
+        text, count = self.text, max(self.known[row] - known[row] for row in rows)
+        tokens = text.read([a + b for a, b in zip(self.dropped, known, strict=True)], count)[rows]
+        before, longest = text.column(known)[rows], max(known[row] for row in rows)
+        # Padding goes where the next tick writes.
+        places = (before + torch.arange(count, device=text.device)).minimum(self.lengths[rows])
+        if longest == 0:
+            _, own = causal_pass(self.model, self.prepared, tokens)
+        else:
+            causal = tokens.new_ones(count, count, dtype=torch.bool).tril()
+            at = Placement(*self.phases[:, places], _mask_behind(before, longest, causal))
+            prefixes = self._layers(self.cache[:, rows, :longest])
+            _, own = self.prepared.encode(embed_committed(self.model, tokens), at, prefixes)
+        self.cache[:, text.column(rows), places] = _side_by_side(own).to(self.cache.dtype)
+
+    def _tick(self) -> Tensor:
+        model, (e, m), places = self.model, self.belt, self.lengths + self.ahead
+        e = torch.where(self.is_given, model.tok_emb(self.tokens[:, 1:]), e)
+        belt = model.compose_dough_inputs(BeltState(e, m, places[:, 1:2]), **self.active)
+        x = torch.cat([embed_committed(model, self.tokens[:, :1]), belt], 1)
+        (cos, sin), capacity = self.phases[:, places], self.cache.shape[2]
+
+        prefixes: list[KeysValues] | list[CachedPrefix]
+        if self.in_place:
+            mask = self.mask
+            prefixes = [CachedPrefix(*kv, self.lengths[:, 0]) for kv in self._layers(self.cache)]
+        else:  # a block that is called as a module joins its own keys to a copy of the prefix
+            visible = capacity if self.workspace.capture else max(*self.known, 1)
+            mask = _mask_behind(self.lengths, visible, self.mask[:, capacity:])
+            prefixes = self._layers(self.cache[:, :, :visible])
+        out, own, _ = self.prepared.tick(x, m, Placement(cos, sin, mask), prefixes)
+
+        k, v = _side_by_side([KeysValues(k[:, :1], v[:, :1]) for k, v in own])
+        if self.in_place:
+            k, _ = rotate(k, k[:, :, :0], cos[:, :1], sin[:, :1])
+        KVCache(*self.cache).write(k, v, self.lengths)
+        self.lengths += 1
+        for channel, shifted in zip(self.belt, shift(model, out, self.tail.unbind()), strict=True):
+            channel.copy_(shifted)
         return out.slot0_logits
 
-    def _tick_in_place(self, x: Tensor, tick: Tensor, at: Placement) -> BeltStepOutput:
-        """The belt's keys go behind the committed token's, where the next tick overwrites them."""
-        mask = self.caches[0].mask(tick + self.last_visible, self.caches[0].keys.dtype)
-        at = at._replace(mask=mask, places=tick + self.places)
-        return self.prepared.tick(x, self.m, at, self.caches).out
-
-    def _tick_behind_cache(self, x: Tensor, tick: Tensor, at: Placement) -> BeltStepOutput:
-        """A block that is called as a module puts its own keys behind a copy of the whole cache."""
-        (batch, length, _), dtype = x.shape, self.caches[0].keys.dtype
-        cached = self.caches[0].mask((tick - 2).expand(-1, length), dtype)
-        own = additive_mask(self.places <= self.last_visible[:, None], dtype)
-        at = at._replace(mask=torch.cat([cached, own.expand(batch, 1, -1, -1)], -1))
-        prefixes = [KeysValues(cache.keys, cache.values) for cache in self.caches]
-        out, keys_values, _ = self.prepared.tick(x, self.m, at, prefixes)
-        for cache, (k, v) in zip(self.caches, keys_values, strict=True):
-            cache.write(k[:, :1], v[:, :1], tick - 1)
-        return out
+    def _layers(self, cache: Tensor) -> list[KeysValues]:
+        return [KeysValues(*layer) for layer in cache.split(self.model.cfg.n_heads, 3)]
 
 
-class MethodDecoder:
+def _side_by_side(layers: list[KeysValues]) -> Tensor:
+    """``[2, B, T, layers * H, D]``, in one copy."""
+    keys, values = zip(*layers, strict=True)
+    return torch.cat([*keys, *values], 2).unflatten(2, (2, -1)).movedim(2, 0)
+
+
+def _mask_behind(lengths: Tensor, room: int, own: Tensor) -> Tensor:
+    """``[B, 1, T, room + T]``: tokens see `lengths` of the prefix, and each other as `own` says."""
+    prefix = torch.arange(room, device=lengths.device) < lengths[..., None]
+    batch, tokens = len(lengths), len(own)
+    return torch.cat([prefix.expand(-1, tokens, -1), own.expand(batch, -1, -1)], -1)[:, None]
+
+
+class MethodDecoder(BeltDecoder):
     """Ticks by calling the public methods as their author does.
 
-    Those take one position for a whole batch, so the rows of each prompt length go separately.
+    Those take one position for a whole batch, so the rows of each length go separately.
     """
 
-    def __init__(self, model: ConveyerNetwork, generation: Generation, deterministic: bool) -> None:
-        self.model, self.generation, self.deterministic = model, generation, deterministic
-        self.taken = 0
-        self.rows: dict[int, list[int]] = {}
-        for row, start in enumerate(generation.starts):
-            self.rows.setdefault(start, []).append(row)
+    draws_globally = True
+
+    def start(self, workspace: Workspace, saved: None) -> None:
+        self.rows: dict[int, list[int]] = {}  # by their padding
+        for row, padding in enumerate(self.text.padding):
+            self.rows.setdefault(padding, []).append(row)
         self.states: dict[int, tuple[BeltState, PrefixKVCache]] = {}
+        for padding in self.rows:
+            for end in range(max(padding + 1, self.text.start - LEAD_IN), self.text.start):
+                self._tick(padding, end)
 
     def step(self) -> Tensor:
-        """One tick. Returns slot 0's logits, ``[B, V]``."""
         logits: dict[int, Tensor] = {}
-        for start, rows in self.rows.items():
-            logits.update(zip(rows, self._tick(start, rows), strict=True))
-        self.taken += 1
+        for padding, rows in self.rows.items():
+            logits.update(zip(rows, self._tick(padding, self.text.end), strict=True))
         return torch.stack([logits[row] for row in sorted(logits)])
 
-    def _tick(self, start: int, rows: list[int]) -> Tensor:
-        model, tokens, position = self.model, self.generation.tokens[rows], start + self.taken
-        tick = _context_length(position, _window(model))
-        places = torch.arange(position - tick, position, device=tokens.device)
-        context = _gather(tokens, places.expand(len(rows), -1))
-        if self.taken == 0:
-            belt = model.init_empty_belt(len(rows), tick, tokens.device, self.deterministic)
-            cache = None
+    def _tick(self, padding: int, end: int) -> Tensor:
+        model, rows = self.model, self.rows[padding]
+        tick = context_length(end - padding, self.window)
+        context = self.text.tokens[rows, end - tick : end]
+        if padding in self.states:
+            belt, cache = self.states[padding]
         else:
-            belt, cache = self.states[start]
+            belt = model.init_empty_belt(len(rows), tick, context.device, self.deterministic)
+            cache = None
         if cache is not None and cache.seq_len == tick - 1:
             cache = model.append_committed_token(context[:, -1], cache)
         else:
             cache = model.prefill_prefix(context)
 
-        slots = (position + model.get_slot_target_offsets()).expand(len(rows), -1)
-        belt.e_soft = _with_given_tokens(model, self.generation, belt.e_soft, slots, rows)
-        belt.tick = tick
-        out = model.forward_belt(belt, cache)
-        self.states[start] = model.shift_belt_left(out, tick, self.deterministic), cache
+        coming = self.coming(end)[rows]
+        e, belt.tick = belt.e_soft[:, : coming.shape[1]], tick
+        belt.e_soft = torch.where(coming[..., None] < 0, e, model.tok_emb(coming.clamp_min(0)))
+        belt.m_thought = belt.m_thought[:, : coming.shape[1]]
+        out = model.forward_belt(belt, cache, **self.active)
+        self.states[padding] = model.shift_belt_left(out, tick, self.deterministic), cache
         return out.slot0_logits
 
 
-def _window(model: ConveyerNetwork) -> int:
-    """The longest context: the last tick that training on ``max_seq_len`` tokens reaches."""
-    length = model.cfg.max_seq_len
-    return max(length - model.front_slots - 1, length // 2, 1)
-
-
-def _context_length(position: int, window: int) -> int:
-    """How many of the tokens before `position` are in its context."""
-    return position if position <= window else window - (window - position) % max(window // 2, 1)
-
-
-def _gather(rows: Tensor, places: Tensor) -> Tensor:
-    """``[B, L]`` at `places`, ``[B, N]``. A place past the end gives the last entry."""
-    return rows.gather(1, places.clamp_max(rows.shape[1] - 1))
-
-
-def _with_given_tokens(
-    model: ConveyerNetwork,
-    generation: Generation,
-    e: Tensor,
-    positions: Tensor,
-    rows: list[int] | slice = slice(None),
-) -> Tensor:
-    """The belt's embeddings `e`, with those of prompt and clamped tokens in their slots."""
-    tokens, given = generation.tokens[rows], generation.given[rows]
-    inside = positions.clamp_max(tokens.shape[1] - 1)
-    fixed = given.gather(1, inside) & (inside == positions)
-    return torch.where(fixed[..., None], model.tok_emb(tokens.gather(1, inside)), e)
-
-
-def fix_tokens(
-    generation: Generation, max_new: int, tokens: Tensor, mask: Tensor, vocab_size: int
-) -> None:
+def fix_tokens(text: Text, tokens: Tensor, mask: Tensor) -> None:
     """Give each row `tokens` where `mask` is true. Both count from the end of the row's prompt."""
     check = Arguments("generate")
-    check.tensor("idx", generation.tokens, "B L", dtypes=INTEGERS)
-    check.sizes["max_new"] = max_new
+    check.tensor("idx", text.tokens, "B L", dtypes=INTEGERS)
+    check.sizes["max_new"] = text.max_new
     check.tensor("clamp_tokens", tokens, "B max_new", "max_new", dtypes=INTEGERS)
     check.tensor("clamp_mask", mask, "B max_new", "max_new", dtypes=(torch.bool,))
-    places = generation.given.sum(1, keepdim=True) + torch.arange(max_new, device=tokens.device)
-    fixed = tokens.long().where(mask, generation.tokens.gather(1, places))
-    outside = fixed[(fixed < 0) | (fixed >= vocab_size)]
-    if outside.numel():
-        raise ValueError(
-            f"generate: clamp_tokens must hold tokens in [0, {vocab_size}), got {int(outside[0])}"
-        )
-    generation.tokens.scatter_(1, places, fixed)
-    generation.given.scatter_(1, places, mask.expand_as(places))
+    text.check_tokens("clamp_tokens", tokens.where(mask, 0))
+    text.fixed = tokens.long().where(mask, -1).expand(len(text), -1)

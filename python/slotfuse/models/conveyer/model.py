@@ -1,26 +1,29 @@
 """The Conveyer language model: the network with its training loss and generation."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from slotfuse.backend import can_read
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.conveyer.config import ConveyerConfig, RolloutSettings
-from slotfuse.models.conveyer.generation import LEAD_IN, fix_tokens, run_generation
-from slotfuse.models.conveyer.network import ConveyerNetwork, check_clamp, check_range
+from slotfuse.models.conveyer.generation import BeltDecoder, FusedDecoder, MethodDecoder, fix_tokens
+from slotfuse.models.conveyer.network import (
+    ConveyerNetwork,
+    check_clamp,
+    check_range,
+    has_replaced_methods,
+)
 from slotfuse.models.conveyer.rollout import draw, longest_row, rollout_loss
-from slotfuse.models.decoding import Generation, Sampler, seeded, vocabulary_size
+from slotfuse.models.decoding import Generates, Sampler, Text, vocabulary_size
 from slotfuse.nn.padding import right_padded
 from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.torch_internals import assert_on_device, in_function_transform
 
 
-class ConveyerDiffusionLM(ConveyerNetwork):
+class ConveyerDiffusionLM(Generates, ConveyerNetwork):
     """A transformer that refines a belt of S draft tokens and commits the first at every tick.
 
     A tick is `forward_belt`, then `append_committed_token` and `shift_belt_left`. `forward` with
@@ -72,53 +75,33 @@ class ConveyerDiffusionLM(ConveyerNetwork):
             self, batch.tokens, batch.targets, lengths, settings, draws, return_terms
         )
 
-    @torch.no_grad()
-    def generate(
+    def _vocabulary_size(self) -> int:
+        return vocabulary_size(self.tok_emb, self.vocab_size)
+
+    def _decoder(
         self,
-        idx: Tensor,
-        max_new: int,
-        temperature: float = 1.0,
-        top_k: int | None = 50,
+        text: Text,
+        sampler: Sampler,
         *,
-        prompt_lengths: Tensor | Sequence[int] | None = None,
-        end_token: int | None = None,
-        seed: int | None = None,
         clamp_tokens: Tensor | None = None,
         clamp_mask: Tensor | None = None,
         deterministic_spawn: bool | None = None,
-    ) -> Tensor:
-        """Continue each prompt of `idx`, ``[B, T]``, giving ``[B, T + max_new]``. Dropout is off.
-
-        A token attends to a window of those before it, a little shorter than ``cfg.max_seq_len``.
-        `slotfuse.models.decoding` describes the arguments that all models take. The others:
+        active_slots: int | None = None,
+    ) -> BeltDecoder:
+        """The keywords are those that `generate` and `stream` take for this model alone.
 
         Args:
             clamp_tokens, clamp_mask: ``[B, max_new]`` or ``[max_new]``. Where the mask is true the
                 new token is the given one, and the belt sees it coming, so that it fills the gaps.
             deterministic_spawn: whether new slots get no noise. By default, only when greedy.
+            active_slots: how many of the belt's first slots are used. By default all.
         """
         check_clamp("generate", clamp_tokens, clamp_mask)
-        vocab_size = vocabulary_size(self.tok_emb, self.vocab_size)
-        generation = Generation(
-            idx,
-            max_new,
-            Sampler(temperature, top_k),
-            vocab_size=vocab_size,
-            prompt_lengths=prompt_lengths,
-            end_token=end_token,
-            lead_in=LEAD_IN,
-        )
         if clamp_tokens is not None and clamp_mask is not None:
-            fix_tokens(generation, max_new, clamp_tokens, clamp_mask, vocab_size)
-        if generation.steps_left == 0:
-            return generation.tokens
-        if deterministic_spawn is None:
-            deterministic_spawn = temperature == 0 or top_k == 1
-        with _in_eval_mode(self), seeded(seed, idx.device):
-            run_generation(self, generation, deterministic_spawn)
-        # A row that ended early never reached its later clamped tokens.
-        unreached = torch.arange(idx.shape[1] + max_new, device=idx.device) > generation.position
-        return generation.tokens.masked_fill(unreached, end_token or 0)
+            fix_tokens(text, clamp_tokens, clamp_mask)
+        deterministic = sampler.is_greedy if deterministic_spawn is None else deterministic_spawn
+        kind = MethodDecoder if has_replaced_methods(self) else FusedDecoder
+        return kind(self, text, deterministic, active_slots)
 
 
 def _checked_start(check: Arguments, start: Tensor | int, lengths: Tensor) -> Tensor:
@@ -137,14 +120,3 @@ def _checked_start(check: Arguments, start: Tensor | int, lengths: Tensor) -> Te
         problem = "ConveyerDiffusionLM: start_tick must be from 1 to the longest row's length"
         assert_on_device((start >= 1) & (start <= longest), problem)
     return start
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -64,7 +64,7 @@ class PreparedBlock:
     def _call_module(
         self, x: Tensor, at: Placement, prefix: Prefix
     ) -> tuple[Stream, KeysValues | None]:
-        assert prefix is None or isinstance(prefix, KeysValues), "a module takes no KVCache"
+        assert prefix is None or isinstance(prefix, KeysValues), "a module takes no CachedPrefix"
         x, own = self.block(
             x,
             cos=at.cos,

@@ -196,6 +196,15 @@ class NTransformerCoupler(nn.Module):
         return {"F": field, "A": adjacency, "g": self.ime(field), **readings}
 
 
+def couple(
+    coupler: NTransformerCoupler, state: State, hidden: Tensor, logits: Tensor, lengths: Tensor
+) -> CoupledSequence:
+    """Call `coupler`, or step through it if it is the authors' class, which has only `step`."""
+    if isinstance(coupler, NTransformerCoupler):
+        return coupler(state, hidden, logits, lengths)
+    return step_through(coupler, state, hidden, logits, lengths)
+
+
 def step_through(
     coupler: NTransformerCoupler,
     state: State,

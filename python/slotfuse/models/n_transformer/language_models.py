@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from slotfuse.models.decoding import vocabulary_size
 from slotfuse.models.n_transformer.field import perceptron
 from slotfuse.nn.loading import Loadable
 
@@ -41,3 +42,19 @@ class DummyDecoderOnlyLM(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.ff(self.emb(x))
         return hidden, self.head(hidden)
+
+
+def hidden_and_logits(output: object) -> tuple[Tensor, Tensor]:
+    """A language model's `output`, once it is known to have the right form."""
+    if not isinstance(output, tuple | list) or len(output) != 2:
+        raise TypeError(
+            f"NTransformersModel: lm must return (hidden, logits), got {type(output).__name__}; "
+            "wrap a Hugging Face model in HuggingFaceLM"
+        )
+    return output[0], output[1]
+
+
+def vocabulary_of(lm: nn.Module, configured: int) -> int:
+    """How many tokens `lm` reads, which a transformers model can say for itself."""
+    embedding = getattr(getattr(lm, "model", None), "get_input_embeddings", None)
+    return configured if embedding is None else vocabulary_size(embedding(), configured)

@@ -8,10 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.checkpoint import Checkpoint
+from slotfuse.models.decoding import Generates, Sampler, Text
 from slotfuse.models.idle import with_idle_parameters
 from slotfuse.models.n_transformer.config import NTCfg
-from slotfuse.models.n_transformer.coupler import CoupledSequence, NTransformerCoupler, step_through
+from slotfuse.models.n_transformer.coupler import CoupledSequence, NTransformerCoupler, couple
+from slotfuse.models.n_transformer.generation import NTransformerDecoder
 from slotfuse.models.n_transformer.heads import over_vocabulary
+from slotfuse.models.n_transformer.language_models import hidden_and_logits, vocabulary_of
 from slotfuse.models.n_transformer.losses import PFLosses, loss_of_each_row
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.fusion import is_plain, is_watched
@@ -21,7 +24,7 @@ from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
-class NTransformersModel(nn.Module):
+class NTransformersModel(Generates):
     """`lm` is any module from tokens ``[B, T]`` to ``(hidden [B, T, d], logits [B, T, V])``."""
 
     def __init__(self, lm: nn.Module, coupler: NTransformerCoupler, losses: PFLosses) -> None:
@@ -109,11 +112,8 @@ class NTransformersModel(nn.Module):
 
         coupler = self.coupler
         state = coupler.initial_state(check["B"], device=x.device)
-        hidden, logits = _hidden_and_logits(self.lm(batch.tokens))
-        if isinstance(coupler, NTransformerCoupler):
-            coupled = coupler(state, hidden, logits, at_least_one)
-        else:  # the authors' class, which has only `step`
-            coupled = step_through(coupler, state, hidden, logits, at_least_one)
+        hidden, logits = hidden_and_logits(self.lm(batch.tokens))
+        coupled = couple(coupler, state, hidden, logits, at_least_one)
         logits = _with_segment_offset(coupler, coupled, hidden, lengths)
         if batch.targets is None:
             return {"logits": batch.restore(logits)}
@@ -133,6 +133,12 @@ class NTransformersModel(nn.Module):
             return loss
         logits = batch.restore(logits)
         return {"logits": logits, "loss": loss, "loss_llm": loss_llm, "loss_pf": loss_pf}
+
+    def _vocabulary_size(self) -> int:
+        return vocabulary_of(self.lm, self.coupler.cfg.vocab_size)
+
+    def _decoder(self, text: Text, sampler: Sampler) -> NTransformerDecoder:
+        return NTransformerDecoder(self, text)
 
 
 def _last_places(lengths: Tensor, count: int, width: int) -> Tensor:
@@ -171,12 +177,3 @@ def _field_loss(
     inputs = pull, state["F"], state["A"].expand(len(pull), -1, -1), state["V"], state["a"]
     rows = has_tokens | ~has_tokens.any()  # the mean of no rows would be NaN
     return losses(*[x[rows] for x in inputs]) * has_tokens.any()
-
-
-def _hidden_and_logits(output: object) -> tuple[Tensor, Tensor]:
-    if not isinstance(output, tuple | list) or len(output) != 2:
-        raise TypeError(
-            f"NTransformersModel: lm must return (hidden, logits), got {type(output).__name__}; "
-            "wrap a Hugging Face model in HuggingFaceLM"
-        )
-    return output[0], output[1]
