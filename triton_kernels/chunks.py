@@ -15,6 +15,7 @@ from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, view
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile, store_tile
 
 _CARRY_ELEMENTS = 256
+_STEPS_IN_FLIGHT = tl.constexpr(8)
 _ZEROING_PROGRAMS, _ZEROING_BLOCK = 256, 1024
 
 
@@ -85,12 +86,18 @@ def _carry_tile(
         state += load_tile(head_matrix(entering, sequence, 0, head), slots, M, cols, D)
     start = boundary + count if REVERSE else boundary
     store_tile(head_matrix(boundaries, start, 0, head), slots, M, cols, D, state)
-    for step in tl.range(count, num_stages=8):
-        crossed = start - 1 - step if REVERSE else start + step
-        reached = head_matrix(boundaries, crossed if REVERSE else crossed + 1, 0, head)
-        decay = tl.load(decays + (crossed.to(tl.int64) * G + head) * M + slots, slots < M, 0)
-        state = decay[:, None] * state + load_tile(reached, slots, M, cols, D)
-        store_tile(reached, slots, M, cols, D, state)
+    # Only the sums depend on each other, so the loads of several steps are in flight at once.
+    for first in tl.range(0, count, _STEPS_IN_FLIGHT, num_stages=1):
+        steps = ()
+        for ahead in tl.static_range(_STEPS_IN_FLIGHT):
+            crossed = start - 1 - first - ahead if REVERSE else start + first + ahead
+            reached = head_matrix(boundaries, crossed if REVERSE else crossed + 1, 0, head)
+            rows = tl.where(first + ahead < count, M, 0)
+            decay = tl.load(decays + (crossed.to(tl.int64) * G + head) * M + slots, slots < rows, 1)
+            steps += ((reached, rows, decay, load_tile(reached, slots, rows, cols, D)),)
+        for ahead in tl.static_range(_STEPS_IN_FLIGHT):
+            state = steps[ahead][2][:, None] * state + steps[ahead][3]
+            store_tile(steps[ahead][0], slots, steps[ahead][1], cols, D, state)
     store_tile(head_matrix(leaving, sequence, 0, head), slots, M, cols, D, state)
 
 

@@ -18,6 +18,7 @@ class Arithmetic:
     operand: tl.dtype
     wide: tl.dtype
     precision: str
+    rounds: bool  # whether operands lose digits that `wide` holds
 
 
 def arithmetic(activations: torch.dtype, wide: torch.dtype) -> Arithmetic:
@@ -33,7 +34,8 @@ def _arithmetic(activations: torch.dtype, wide: torch.dtype, tf32_allowed: bool)
         precision = "tf32"  # float16's digits with float32's range
     else:
         precision = "tf32x3"
-    return Arithmetic(triton_dtype(operand), triton_dtype(wide), precision)
+    rounds = operand != wide or precision == "tf32"
+    return Arithmetic(triton_dtype(operand), triton_dtype(wide), precision, rounds)
 
 
 @triton.jit
@@ -56,7 +58,8 @@ def dot(
     a: tl.tensor, b: tl.tensor, MATH: tl.constexpr, total: tl.tensor | None = None
 ) -> tl.tensor:
     """`total + a @ b`"""
-    a, b = rounded(a, MATH), rounded(b, MATH)
+    if a.dtype != tl.float16 or b.dtype != tl.float16 or MATH.wide != tl.float32:
+        a, b = rounded(a, MATH), rounded(b, MATH)
     if INTERPRETING:  # which cannot multiply bfloat16
         a, b = a.to(MATH.wide), b.to(MATH.wide)
     return tl.dot(a, b, total, input_precision=MATH.precision, out_dtype=MATH.wide)

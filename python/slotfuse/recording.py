@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _QUESTIONS_ABOUT_LAYOUT = {
     *("__get__", "__len__", "dim", "element_size", "is_contiguous", "is_floating_point"),
-    *("numel", "promote_types", "size", "stride"),
+    *("numel", "promote_types", "size", "stride", "sym_max", "sym_min"),
 }
 # The layout and dtype of their results do not depend on values, or on autocast.
 _COMPUTATIONS = {

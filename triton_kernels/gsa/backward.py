@@ -1,239 +1,239 @@
-"""The backward kernels. `carry` runs between them, from the last chunk to the first.
+"""The backward walks. Two go forward through a span with S, and the last goes backward with dS.
 
-    dp = score(do, v)        dz = scale p (dp - p . dp)        dq = mix(dz, k)
-    dS = 2^total dS' + 2^read [dz^T q, p^T do]
+    scores_kernel   dp = score(do, v)        dz = scale p (dp - p . dp)
+    query_kernel    dq = mix(dz rise, k)
 
-The rest is the same for keys, with (query, weight) = (q, dz), and for values, with (do, p).
-Writing x = weight * rise, u = write * fall and pairs[t, j] = query_t . token_j where visible:
+The rest is the same for keys, with (query, weight) = (q, dz rise), and for values, with
+(do, p rise). The first two kernels also sum the span's own part of dS, and `carry` joins those
+parts from the last span to the first. With pairs[t, j] = query_t . token_j where visible:
 
-    d_token_j = sum_t (x_t . u_j) query_t + (write_j decay_to_end_j) dS'
-    carried_j = decay_to_end_j (token_j . dS')
-    d_write_j = carried_j + fall_j sum_t pairs[t, j] x_t
+    token_kernel    d_token   = written (kept dS') + visible(weight written^T)^T query
+                    d_written = token (kept dS')^T + pairs^T weight
+                    dS        = kept dS' + weight^T query
 
-log_keep_j scales whatever was written before token j and is read after it. So its gradient is
-2^total S . dS', plus the writes before j that reach the chunk's end, plus all reads after j, minus
-those of them that go to writes from j on.
+`gates.py` takes the gradient of `log_keep` as a difference between what the reads gained, which
+`scores_kernel` stores, and what the writes did. Most of it cancels, and does so exactly only if
+both are made of the same operands. So each operand is rounded once, alike in all kernels. States
+are running sums, which cannot be rounded alike, so they enter those products with twice the digits.
 """
 
 import triton
 import triton.language as tl
 
-from slotfuse.triton_kernels.gsa.chunk import (
+from slotfuse.triton_kernels.gsa.decay import Gates, load_gates, load_pace, visible
+from slotfuse.triton_kernels.gsa.products import deposit, leading, slot_dot, wide_dot
+from slotfuse.triton_kernels.gsa.reads import advance, load_attention, mix, score
+from slotfuse.triton_kernels.gsa.span import (
     Chunk,
+    Span,
+    chunk_of,
+    count_chunks,
+    load_parts,
     load_slots,
     load_state,
     load_tokens,
     locate,
-    store_slots,
+    store_part,
+    store_state,
     store_tokens,
 )
-from slotfuse.triton_kernels.gsa.decay import (
-    Gates,
-    decay_to_end,
-    is_sharp,
-    keep_bits,
-    load_gates,
-    mild_factors,
-    segment_factors,
-)
-from slotfuse.triton_kernels.gsa.reads import deposit, mix, query_products, reach, score
-from slotfuse.triton_kernels.products import dot, rounded
+from slotfuse.triton_kernels.products import dot
 
 
-@triton.jit
-def _query_gradients(
-    tensors: tl.tuple,
-    probs_in: tl.tuple,
-    d_scores_out: tl.tuple,
-    d_out: tl.tuple,
-    scale: tl.tensor,
-    chunk: Chunk,
-    gates: Gates,
-    S: tl.constexpr,
-    SHARP: tl.constexpr,
-) -> None:
-    k, v, key_states, value_states, dq = tensors
-    for head in range(chunk.group * S.R, (chunk.group + 1) * S.R):
-        probs = load_slots(probs_in, chunk, head, S)
-        d_probs = score(d_out, head, v, value_states, chunk, gates, S.Dv, S, SHARP)
-        # Stored probabilities no longer sum to 1, which would leak what all slots have in common.
-        mean = tl.sum(probs * d_probs, 1) / tl.maximum(tl.sum(probs, 1), 0.5)
-        d_scores = scale * probs * (d_probs - mean[:, None])
-        store_slots(d_scores_out, chunk, head, d_scores, S)
-        mix(d_scores, head, k, key_states, dq, chunk, gates, S.Dk, S, SHARP)
-
-
-@triton.jit(do_not_specialize=["T", "N"])
-def query_kernel(
-    tensors: tl.tuple,
-    q: tl.tuple,
-    d_scores: tl.tuple,
-    d_key_states: tl.tuple,
-    d_out: tl.tuple,
-    probs: tl.tuple,
-    d_value_states: tl.tuple,
-    write: tl.tuple,
-    log_keep: tl.tuple,
+@triton.jit(do_not_specialize=["T", "N", "L"])
+def scores_kernel(
+    values: tl.tuple,
+    factors: tl.tuple,
+    key_weights_out: tl.tuple,
+    gained_out: tl.tuple,
     scale: tl.float64,
     cu_seqlens: tl.tuple | None,
     T: tl.tensor,
     N: tl.tensor,
+    L: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """dz, dq, and the chunk's own part of dS."""
-    chunk = locate(cu_seqlens, T, N, S)
-    if chunk.length > 0:
-        gates = load_gates(write, log_keep, chunk, S)
-        factor = tl.full((), scale, S.math.wide)
-        if is_sharp(gates):
-            _query_gradients(tensors, probs, d_scores, d_out, factor, chunk, gates, S, True)
-        else:
-            _query_gradients(tensors, probs, d_scores, d_out, factor, chunk, gates, S, False)
-        tl.debug_barrier()  # threads now read entries of dz that others stored
-        decay = tl.exp2(gates.read)
-        deposit(d_scores, decay, q, d_key_states, chunk.boundary, chunk, S.R, S.Dk, S)
-        deposit(probs, decay, d_out, d_value_states, chunk.boundary, chunk, S.R, S.Dv, S)
+    """Store `dz rise`, what each token's reads gained, and the span's part of the values' dS."""
+    WIDTH: tl.constexpr = S.value_width
+    span = locate(cu_seqlens, T, N, L, S.G, S.blocks)
+    if span.first < span.end:
+        pace = load_pace(factors, span, S)
+        state = load_state(values.states, span.boundary, span, WIDTH, S) * pace.inverse_centre
+        d_state = tl.zeros_like(state)
+        passed = tl.full((S.slots,), 1, S.math.wide) * pace.inverse_centre  # kept since the start
+
+        for index in tl.range(count_chunks(span, pace.step), num_stages=S.stages):
+            chunk = chunk_of(span, index, pace.step)
+            gates = load_gates(factors, chunk, S)
+            v = load_tokens(values.tokens, chunk, span.group, WIDTH, S)
+            by_keys, by_values = tl.zeros_like(gates.rise), tl.zeros_like(gates.rise)
+            for member in tl.range(S.R, num_stages=S.head_stages, loop_unroll_factor=S.unroll):
+                head = span.group * S.R + member
+                d_out = load_tokens(values.queries, chunk, head, WIDTH, S)
+                scores, probs = load_attention(values.weights, scale, chunk, head, S)
+                d_probs = score(d_out, v, state, gates, True, S)
+                # Adding zero ties `probs` to the product's layout, so Triton computes it only once.
+                probs = tl.fma(d_probs, tl.zeros_like(probs), probs)
+                gains = probs * d_probs
+                d_logits = gains - probs * tl.sum(gains, 1, keep_dims=True)
+                weights = leading(d_logits * (tl.full((), scale, S.math.wide) * gates.rise), S)
+                store_part(key_weights_out, chunk, head, weights, S)
+                by_keys += weights * scores
+                by_values += gains
+                d_state = deposit(d_state, probs * (gates.rise * passed[None, :]), d_out, True, S)
+            store_part(gained_out, chunk, span.group, by_keys / gates.rise + by_values, S)
+            state = advance(state, v, gates, False, S)
+            passed *= gates.kept
+
+        store_state(values.d_states, span.boundary, span, WIDTH, d_state, S)
 
 
-@triton.jit
-def _token_gradients(
-    side: tl.tuple,
-    d_tokens_out: tl.tuple,
-    chunk: Chunk,
-    gates: Gates,
-    D: tl.constexpr,
-    S: tl.constexpr,
-    SHARP: tl.constexpr,
-) -> None:
-    """Store dk or dv."""
-    queries, weights, d_states, _, _ = side
-    for start in range(0, D, S.cols):
-        cols = start + tl.arange(0, S.cols)
-        d_state = load_state(d_states, chunk.boundary + 1, chunk, cols, D, S)
-        d_token = dot(gates.write * decay_to_end(gates), d_state, S.math)
-        for head in range(chunk.group * S.R, (chunk.group + 1) * S.R):
-            pairs = reach(load_slots(weights, chunk, head, S), chunk, gates, S, SHARP)
-            d_token = dot(pairs.T, load_tokens(queries, chunk, head, cols, D, S), S.math, d_token)
-        store_tokens(d_tokens_out, chunk, chunk.group, cols, D, d_token)
-
-
-@triton.jit
-def _through_pairs(
-    sums: tl.tuple,
-    pairs: tl.tensor,
-    weight: tl.tensor,
-    rise: tl.tensor,
-    fall: tl.tensor,
-    gates: Gates,
-    S: tl.constexpr,
-) -> tl.tuple:
-    """Add what passes between the tokens of the chunk, for the rows that `rise` covers."""
-    d_write, reads, writes = sums
-    # Most of `reads` and `writes` cancels in d_log_keep. It does so exactly only if both are made
-    # of the very operands that the dots see.
-    x, u = rounded(weight * rise, S.math), rounded(gates.write * fall, S.math)
-    received = dot(pairs.T, x, S.math)
-    return (
-        d_write + fall * received,
-        reads + x.to(S.math.wide) * dot(pairs, u, S.math),
-        writes + u.to(S.math.wide) * received,
-    )
-
-
-@triton.jit
-def _through_reads(
-    sums: tl.tuple,
-    side: tl.tuple,
-    chunk: Chunk,
-    gates: Gates,
-    D: tl.constexpr,
-    S: tl.constexpr,
-    SHARP: tl.constexpr,
-) -> tl.tuple:
-    """Add what the gates change in the chunk's own outputs."""
-    queries, weights, _, tokens, states = side
-    for head in range(chunk.group * S.R, (chunk.group + 1) * S.R):
-        weight = load_slots(weights, chunk, head, S)
-        pairs, with_state = query_products(queries, head, tokens, states, chunk, D, S)
-        sums = (sums[0], sums[1] + weight * tl.exp2(gates.read) * with_state, sums[2])
-        if SHARP:
-            row = chunk.length * 0
-            while row < chunk.length:
-                rise, fall, row = segment_factors(gates, row, S)
-                sums = _through_pairs(sums, pairs, weight, rise, fall, gates, S)
-        else:
-            rise, fall = mild_factors(gates)
-            sums = _through_pairs(sums, pairs, weight, rise, fall, gates, S)
-    return sums
-
-
-@triton.jit
-def _with_next_state(
-    totals: tl.tuple, side: tl.tuple, chunk: Chunk, D: tl.constexpr, S: tl.constexpr
-) -> tl.tuple:
-    """Add token . dS', [C, M], and S . dS', [M]."""
-    _, _, d_states, tokens, states = side
-    of_tokens, of_state = totals
-    for start in range(0, D, S.cols):
-        cols = start + tl.arange(0, S.cols)
-        d_state = load_state(d_states, chunk.boundary + 1, chunk, cols, D, S)
-        state = load_state(states, chunk.boundary, chunk, cols, D, S)
-        token = load_tokens(tokens, chunk, chunk.group, cols, D, S)
-        of_tokens = dot(token, d_state.T, S.math, of_tokens)
-        of_state += tl.sum(state.to(S.math.wide) * d_state.to(S.math.wide), 1)
-    return of_tokens, of_state
-
-
-@triton.jit
-def _both_sides(
+@triton.jit(do_not_specialize=["T", "N", "L"])
+def query_kernel(
     keys: tl.tuple,
-    values: tl.tuple,
-    dk: tl.tuple,
-    dv: tl.tuple,
-    chunk: Chunk,
-    gates: Gates,
-    S: tl.constexpr,
-    SHARP: tl.constexpr,
-) -> tl.tuple:
-    _token_gradients(keys, dk, chunk, gates, S.Dk, S, SHARP)
-    _token_gradients(values, dv, chunk, gates, S.Dv, S, SHARP)
-    zeros = tl.zeros_like(gates.write)
-    sums = _through_reads((zeros, zeros, zeros), keys, chunk, gates, S.Dk, S, SHARP)
-    return _through_reads(sums, values, chunk, gates, S.Dv, S, SHARP)
-
-
-@triton.jit(do_not_specialize=["T", "N"])
-def token_kernel(
-    keys: tl.tuple,
-    values: tl.tuple,
-    dk: tl.tuple,
-    dv: tl.tuple,
-    d_write_out: tl.tuple,
-    d_log_keep_out: tl.tuple,
-    write: tl.tuple,
-    log_keep: tl.tuple,
+    factors: tl.tuple,
+    dq: tl.tuple,
     cu_seqlens: tl.tuple | None,
     T: tl.tensor,
     N: tl.tensor,
+    L: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """dk, dv and the gradients of the gates. A side is (queries, weights, dS, tokens, S)."""
-    chunk = locate(cu_seqlens, T, N, S)
-    if chunk.length > 0:
-        gates = load_gates(write, log_keep, chunk, S)
-        if is_sharp(gates):
-            d_write, reads, writes = _both_sides(keys, values, dk, dv, chunk, gates, S, True)
+    """Store dq, and the span's own part of the keys' dS."""
+    WIDTH: tl.constexpr = S.key_width
+    span = locate(cu_seqlens, T, N, L, S.G, S.blocks)
+    if span.first < span.end:
+        pace = load_pace(factors, span, S)
+        state = load_state(keys.states, span.boundary, span, WIDTH, S) * pace.inverse_centre
+        d_state = tl.zeros_like(state)
+        passed = tl.full((S.slots,), 1, S.math.wide) * pace.inverse_centre  # kept since the start
+
+        for index in tl.range(count_chunks(span, pace.step), num_stages=S.stages):
+            chunk = chunk_of(span, index, pace.step)
+            gates = load_gates(factors, chunk, S)
+            k = load_tokens(keys.tokens, chunk, span.group, WIDTH, S)
+            for member in tl.range(S.R, num_stages=S.head_stages, loop_unroll_factor=S.unroll):
+                head = span.group * S.R + member
+                q = load_tokens(keys.queries, chunk, head, WIDTH, S)
+                weights = load_parts(keys.weights, chunk, head, S)
+                store_tokens(dq, chunk, head, WIDTH, mix(weights, k, state, gates, S))
+                d_state = deposit(d_state, weights * passed[None, :], q, False, S)
+            state = advance(state, k, gates, True, S)
+            passed *= gates.kept
+
+        store_state(keys.d_states, span.boundary, span, WIDTH, d_state, S)
+
+
+@triton.jit
+def _step_back(
+    side: tl.tuple,
+    d_state: tl.tensor,
+    d_written: tl.tensor,
+    chunk: Chunk,
+    gates: Gates,
+    scale: tl.float64,
+    VALUES: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Store the chunk's dk or dv. Returns dS before the chunk, and the sum with `d_written`."""
+    WIDTH: tl.constexpr = S.value_width if VALUES else S.key_width
+    # Where little is written, all slots have nearly the same probability, and the router learns
+    # from the small differences. A sum of the keys' rounded parts must stay exact too.
+    PRECISE: tl.constexpr = VALUES or S.blocks > 1
+    group = chunk.span.group
+    tokens = load_tokens(side.tokens, chunk, group, WIDTH, S)
+    d_state *= gates.kept[:, None]
+    d_tokens = wide_dot(gates.written, d_state, None, S)
+    d_written = slot_dot(tokens, d_state.T, d_written, True, S)
+    for member in tl.range(S.R, num_stages=S.head_stages, loop_unroll_factor=S.unroll):
+        head = group * S.R + member
+        queries = load_tokens(side.queries, chunk, head, WIDTH, S)
+        if VALUES:
+            weights = load_attention(side.weights, scale, chunk, head, S)[1] * gates.rise
         else:
-            d_write, reads, writes = _both_sides(keys, values, dk, dv, chunk, gates, S, False)
+            weights = load_parts(side.weights, chunk, head, S)
+        # Both are [j, t], which is how the next products take them.
+        pairs = visible(dot(tokens, queries.T, S.math).T, S).T
+        reach = visible(dot(gates.written, weights.T, S.math).T, S).T
+        d_tokens = wide_dot(reach, queries, d_tokens, S)
+        d_written = slot_dot(pairs, weights, d_written, PRECISE, S)
+        d_state = deposit(d_state, weights, queries, PRECISE, S)
+    store_tokens(side.d_tokens, chunk, group, WIDTH, d_tokens)
+    return d_state, d_written
 
-        totals = (tl.zeros_like(gates.write), tl.zeros_like(gates.total))
-        totals = _with_next_state(totals, keys, chunk, S.Dk, S)
-        of_tokens, of_state = _with_next_state(totals, values, chunk, S.Dv, S)
-        carried = decay_to_end(gates) * of_tokens
-        store_slots(d_write_out, chunk, chunk.group, d_write + carried, S)
 
-        passing = tl.exp2(gates.total) * of_state + tl.sum(gates.write * carried, 0)
-        later = tl.cumsum(reads - writes - gates.write * carried, 0, reverse=True)
-        d_log_keep = passing[None, :] + (later - reads if S.read_before_write else later)
-        d_log_keep = tl.where(keep_bits(log_keep, chunk, S) < S.floor_bits, 0, d_log_keep)
-        store_slots(d_log_keep_out, chunk, chunk.group, d_log_keep, S)
+@triton.jit
+def _store_total(
+    side: tl.tuple, which: tl.constexpr, span: Span, terms: tl.tensor, S: tl.constexpr
+) -> None:
+    """Store a sum over this program's columns in the side's [boundaries, parts, 2, M] totals."""
+    start, per_boundary, per_part, per_row, _ = side.totals
+    start += span.boundary.to(tl.int64) * per_boundary + which * per_row
+    slots = tl.arange(0, S.slots)
+    start += (span.group * S.blocks + span.block) * per_part
+    tl.store(start + slots, tl.sum(terms, 1), slots < S.M)
+
+
+@triton.jit
+def _enter(side: tl.tuple | None, span: Span, WIDTH: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """dS after the span. Its size is stored, since it shows whether any later token reads."""
+    if side is None:
+        return tl.zeros((), S.math.wide)
+    else:
+        d_state = load_state(side.d_states, span.boundary + 1, span, WIDTH, S)
+        _store_total(side, 1, span, tl.abs(d_state), S)
+        return d_state
+
+
+@triton.jit
+def _leave(
+    side: tl.tuple | None, d_state: tl.tensor, span: Span, WIDTH: tl.constexpr, S: tl.constexpr
+) -> None:
+    """Store S . dS at the span's start: all that is written before it and read from there on."""
+    if side is not None:
+        state = load_state(side.states, span.boundary, span, WIDTH, S)
+        _store_total(side, 0, span, state * d_state, S)
+
+
+@triton.jit(do_not_specialize=["T", "N", "L"])
+def token_kernel(
+    keys: tl.tuple | None,
+    values: tl.tuple | None,
+    factors: tl.tuple,
+    d_written_out: tl.tuple,
+    scale: tl.float64,
+    cu_seqlens: tl.tuple | None,
+    T: tl.tensor,
+    N: tl.tensor,
+    L: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Store dk, dv and d_written.
+
+    Where both states do not fit the registers, this runs for the values, and then for the keys.
+    """
+    span = locate(cu_seqlens, T, N, L, S.G, S.blocks)
+    if span.first < span.end:
+        pace = load_pace(factors, span, S)
+        d_keys = _enter(keys, span, S.key_width, S) * pace.centre
+        d_values = _enter(values, span, S.value_width, S) * pace.centre
+
+        chunks = count_chunks(span, pace.step)
+        for done in tl.range(chunks, num_stages=S.stages):
+            chunk = chunk_of(span, chunks - 1 - done, pace.step)
+            gates = load_gates(factors, chunk, S)
+            d_written = tl.zeros_like(gates.rise)
+            if values is not None:
+                d_values, d_written = _step_back(
+                    values, d_values, d_written, chunk, gates, scale, True, S
+                )
+            if keys is not None:
+                d_keys, d_written = _step_back(
+                    keys, d_keys, d_written, chunk, gates, scale, False, S
+                )
+            if values is None:
+                d_written += load_slots(d_written_out, chunk, span.group * S.blocks + span.block, S)
+            store_part(d_written_out, chunk, span.group, d_written, S)
+
+        _leave(keys, d_keys * pace.inverse_centre, span, S.key_width, S)
+        _leave(values, d_values * pace.inverse_centre, span, S.value_width, S)

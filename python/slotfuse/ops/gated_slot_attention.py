@@ -1,7 +1,7 @@
 """`gated_slot_attention`: the scan and the attention in one pass, never building the slots."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,8 @@ from slotfuse.ops.sequences import (
     per_sequence,
 )
 from slotfuse.ops.slot_attention import MAX_HEADS_PER_GROUP, check_heads, slot_limit
-from slotfuse.precision import operand_dtype, wide_dtype
+from slotfuse.precision import wide_dtype
 from slotfuse.reference import gated_slot_attention as reference
-from slotfuse.sequences import Sequences
-
-CHUNK = 32
 
 
 def gated_slot_attention(
@@ -81,7 +78,7 @@ def gated_slot_attention(
     elif check["T"] == 1 and cu_seqlens is None and check["H"] <= MAX_HEADS_PER_GROUP * check["G"]:
         run = _step
     else:
-        run = _forward
+        run = _walk
 
     final = None
     if group is not None:
@@ -105,37 +102,52 @@ def _checked_state(check: Arguments, state: tuple[Tensor, Tensor] | None) -> lis
     ]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, write, log_keep, _, _, cu_seqlens, *ctx.options = inputs
-    ctx.mark_non_differentiable(*output[3:])
-    ctx.save_for_backward(q, k, v, write, log_keep, cu_seqlens, *output[3:])
+class _Inputs(NamedTuple):
+    """The tensors that every kernel op below takes first."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    write: Tensor
+    log_keep: Tensor
+    keys: Tensor | None
+    values: Tensor | None
+    cu_seqlens: Tensor | None
 
 
-def _gradients(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    return _input_gradients(ctx, ctx.saved_tensors, d_outputs[:3])
+_N_INPUTS = len(_Inputs._fields)
 
 
-def _save_step(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:8])
-    ctx.options = inputs[8:]
+def _walk(*arguments: Any) -> tuple[Tensor, ...]:
+    """`_forward`, which keeps the scores only if a backward pass can follow."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    return _forward(*arguments, torch.is_grad_enabled() and any([x.requires_grad for x in tensors]))
 
 
-def _step_gradients(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    """A step keeps nothing but its inputs, so its backward first reruns it as a chunk."""
-    inputs = ctx.saved_tensors
-    saved = (*inputs[:5], None, *_forward(*inputs, *ctx.options)[3:])
-    return _input_gradients(ctx, saved, d_outputs)
+def _save(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Of `_step` and `_forward`. If the backward must run the forward again, it needs the state."""
+    inputs, (ctx.scale, ctx.read_before_write, *trains) = (
+        _Inputs(*arguments[:_N_INPUTS]),
+        arguments[_N_INPUTS:],
+    )
+    saved = output[3:]
+    ctx.mark_non_differentiable(*saved)
+    if any(trains):
+        ctx.save_for_backward(*inputs._replace(keys=None, values=None), *saved)
+    else:
+        ctx.save_for_backward(*inputs)
 
 
-def _input_gradients(
-    ctx: Any, saved: tuple[Any, ...], d_outputs: tuple[Tensor | None, ...]
+def _gradients(
+    ctx: Any, d_out: Tensor | None, d_keys: Tensor | None, d_values: Tensor | None, *_: None
 ) -> tuple[Tensor | None, ...]:
-    dq, dk, dv, d_gates, *d_state = _backward(*saved, *d_outputs, *ctx.options)
-    if saved[3].ndim == 3:
-        d_gates = d_gates.sum(-2)
-    gradients = (dq, dk, dv, *d_gates.unbind(), *d_state, None, None, None)
+    tensors, options = ctx.saved_tensors, (ctx.scale, ctx.read_before_write)
+    inputs = _Inputs(*tensors[:_N_INPUTS])
+    saved = tensors[_N_INPUTS:] or _forward(*inputs, *options, True)[3:]
+    call = (inputs.q, inputs.k, inputs.v, inputs.log_keep, inputs.cu_seqlens, *options, *saved)
+    gradients = (*_backward(*call, d_out, d_keys, d_values), None, None, None, None)
     return tuple(
-        d if need else None for d, need in zip(gradients, ctx.needs_input_grad, strict=True)
+        [d if need else None for d, need in zip(gradients, ctx.needs_input_grad, strict=False)]
     )
 
 
@@ -151,25 +163,23 @@ def _forward(
     cu_seqlens: Tensor | None,
     scale: float,
     read_before_write: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    trains: bool,
+) -> tuple[
+    Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor
+]:
     """Returns out, the final keys and values, and then what the backward reads."""
-    wide, n_slots = wide_dtype(q, write, log_keep, keys, values), write.shape[-1]
-    operand = operand_dtype(q.dtype, wide)
-    sequences = Sequences(q.shape[0], q.shape[1], cu_seqlens, CHUNK)
+    from slotfuse.triton_kernels.gsa.launchers import Call
+
+    wide = wide_dtype(q, write, log_keep, keys, values)
+    call = Call((q, k, v, log_keep), cu_seqlens, scale, read_before_write, wide)
     out = q.new_empty(*q.shape[:3], v.shape[3])
-    final = _new_state(k, v, sequences.total, n_slots, wide)
-    states = _new_state(k, v, sequences.boundaries, n_slots, operand)
-    decays = q.new_empty(sequences.boundaries, k.shape[2], n_slots, dtype=wide)
-    probs = q.new_empty(*q.shape[:3], n_slots, dtype=operand)
+    final, saved = _new_state(k, v, cu_seqlens, write.shape[-1], wide), call.new_saved(trains)
     if holds_data(out):
-        from slotfuse.triton_kernels.gsa import launchers
-
-        call = launchers.Call(q, k, v, write, log_keep, sequences, scale, read_before_write)
-        launchers.forward(call, (keys, values), out, final, launchers.Saved(states, decays, probs))
-    return out, *final, *states, decays, probs
+        call.forward(write, (keys, values), out, final, saved)
+    return out, *final, *saved
 
 
-@kernel_op("gated_slot_attention_step", save=_save_step, backward=_step_gradients)
+@kernel_op("gated_slot_attention_step", save=_save, backward=_gradients)
 def _step(
     q: Tensor,
     k: Tensor,
@@ -182,9 +192,10 @@ def _step(
     scale: float,
     read_before_write: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """One token in one launch. It keeps nothing, so its backward first runs `_forward`."""
     wide = wide_dtype(q, write, log_keep, keys, values)
     out = q.new_empty(*q.shape[:3], v.shape[3])
-    final = _new_state(k, v, q.shape[0], write.shape[-1], wide)
+    final = _new_state(k, v, None, write.shape[-1], wide)
     if holds_data(out):
         from slotfuse.triton_kernels import slot_attention
 
@@ -199,37 +210,43 @@ def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    write: Tensor,
     log_keep: Tensor,
     cu_seqlens: Tensor | None,
+    scale: float,
+    read_before_write: bool,
     key_states: Tensor,
     value_states: Tensor,
-    decays: Tensor,
-    probs: Tensor,
+    span_kept: Tensor,
+    sharpness: Tensor,
+    rise: Tensor,
+    written: Tensor,
+    kept: Tensor,
+    scores: Tensor,
+    log_sums: Tensor,
     d_out: Tensor | None,
     d_keys: Tensor | None,
     d_values: Tensor | None,
-    scale: float,
-    read_before_write: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns dq, dk, dv, [d_write, d_log_keep] for each head, and those of the initial state."""
-    sequences = Sequences(q.shape[0], q.shape[1], cu_seqlens, CHUNK)
-    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    d_gates = decays.new_empty(2, *k.shape[:3], write.shape[-1])
-    d_initial = _new_state(k, v, sequences.total, write.shape[-1], decays.dtype)
-    if holds_data(dq):
-        from slotfuse.triton_kernels.gsa import launchers
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the gradients of q, k, v, write, log_keep and the initial keys and values."""
+    from slotfuse.triton_kernels.gsa.launchers import Call, Saved
 
+    call = Call((q, k, v, log_keep), cu_seqlens, scale, read_before_write, rise.dtype)
+    saved = Saved(
+        key_states, value_states, span_kept, sharpness, rise, written, kept, scores, log_sums
+    )
+    d_tokens = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    d_initial = _new_state(k, v, cu_seqlens, log_keep.shape[-1], rise.dtype)
+    d_gates = rise.new_empty(log_keep.shape), rise.new_empty(log_keep.shape)
+    if holds_data(d_tokens[0]):
         if d_out is None:
             d_out = v.new_zeros(v.shape[3]).expand(*q.shape[:3], -1)
-        call = launchers.Call(q, k, v, write, log_keep, sequences, scale, read_before_write)
-        saved = launchers.Saved((key_states, value_states), decays, probs)
-        launchers.backward(call, saved, d_out, (d_keys, d_values), dq, dk, dv, d_gates, d_initial)
-    return dq, dk, dv, d_gates, *d_initial
+        call.backward(saved, d_out, (d_keys, d_values), d_tokens, d_gates, d_initial)
+    return *d_tokens, *d_gates, *d_initial
 
 
 def _new_state(
-    k: Tensor, v: Tensor, rows: int, n_slots: int, dtype: torch.dtype
+    k: Tensor, v: Tensor, cu_seqlens: Tensor | None, n_slots: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    rows = k.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     keys, values = (x.new_empty(rows, n_slots, *x.shape[2:], dtype=dtype) for x in (k, v))
     return keys, values
