@@ -4,8 +4,11 @@ from math import inf
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from bench.counting.gpu import counting_as_on_a_gpu
 from bench.counting.works import count
+from slotfuse import gated_slot_attention
 
 GB = 1e9
 
@@ -48,3 +51,21 @@ def test_cdm_v3_costs_at_most_a_twentieth_more_than_v2():
     v2, v3 = (count("cdm-training", version=version) for version in (2, 3))
     assert v2.total_launches < v3.total_launches <= 1.05 * v2.total_launches
     assert v3.peak_bytes <= 1.05 * v2.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("B", "T", "H", "D", "M", "peak_of_fla"),
+    [(32, 256, 8, 48, 16, 121e6), (8, 4096, 16, 64, 16, 1074e6), (8, 2048, 4, 128, 64, 327e6)],
+)
+def test_gated_slot_attention_takes_half_the_memory_of_fla(B, T, H, D, M, peak_of_fla):
+    """Above its inputs. FLA's peaks are those of `chunk_gsa` 0.6.2 on an H100."""
+    q, d_out = (torch.empty(B, T, H, D, dtype=torch.bfloat16) for _ in range(2))
+    k, v = (torch.empty(B, T, 4, D, dtype=torch.bfloat16) for _ in range(2))
+    inputs = [x.requires_grad_() for x in (q, k, v, torch.zeros(B, T, M), torch.zeros(B, T, M))]
+    with counting_as_on_a_gpu() as counting:
+        counting.hold([*inputs, d_out])
+        counting.restart()
+        out = gated_slot_attention(*inputs, read_before_write=False)[0]
+        torch.autograd.grad(out, inputs, d_out)
+    above_inputs = counting.count.peak_bytes - sum(x.nbytes for x in (*inputs, d_out))
+    assert 2 * q.nbytes < above_inputs <= peak_of_fla / 2

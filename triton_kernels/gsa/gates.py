@@ -36,7 +36,7 @@ def _load(view: tl.tuple, span: Span, head: tl.tensor, S: tl.constexpr) -> tl.te
 
 @triton.jit
 def _store(view: tl.tuple, span: Span, tile: tl.tensor, S: tl.constexpr) -> None:
-    store_tile(*_from_the_end(view, span, span.group, S), tile)
+    store_tile(*_from_the_end(view, span, span.group * S.parts, S), tile)
 
 
 @triton.jit(do_not_specialize=["T", "N", "L"])
@@ -46,8 +46,6 @@ def gate_kernel(
     totals: tl.tensor,
     log_keep: tl.tuple,
     factors: tl.tuple,
-    d_write_out: tl.tuple,
-    d_log_keep_out: tl.tuple,
     cu_seqlens: tl.tuple | None,
     T: tl.tensor,
     N: tl.tensor,
@@ -56,6 +54,7 @@ def gate_kernel(
 ) -> None:
     """A program serves one span, one set of gates (its `group`) and one `block` of slots.
 
+    d_write takes the place of the set's first part of `d_written`, and d_log_keep that of `gained`.
     `totals` is a contiguous [boundaries, sets * parts, sides, 2, M], from `token_kernel`.
     """
     span = locate(cu_seqlens, T, N, L, S.gate_sets, (S.M + S.slots - 1) // S.slots)
@@ -77,9 +76,9 @@ def gate_kernel(
             at_start += load_tile((row, 2 * S.M, 1), sides, 2, slots, S.M)
             from_later += load_tile((row + S.M, 2 * S.M, 1), sides, 2, slots, S.M)
 
-        tl.debug_barrier()  # a lone part lies where its result goes
+        tl.debug_barrier()  # all threads have read the parts that are now replaced
         fall = (tl.exp2(bits_lost(own_log_keep, S)) if S.read_before_write else 1) / rise
-        _store(d_write_out, span, fall * d_written, S)
+        _store(d_written_parts, span, fall * d_written, S)
 
         net = gained - written * d_written
         # Where no later token reads, as before padding, exactly nothing passes.
@@ -88,4 +87,4 @@ def gate_kernel(
         if S.read_before_write:
             d_log_keep -= gained
         floored = own_log_keep * -LOG2_E > S.most_bits
-        _store(d_log_keep_out, span, tl.where(floored, 0, d_log_keep), S)
+        _store(gained_parts, span, tl.where(floored, 0, d_log_keep), S)

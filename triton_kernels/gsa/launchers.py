@@ -122,6 +122,12 @@ class Call:
             self._new(self.wide, batch if trains else 0, heads, (length + 15) // 16 * 16),
         )
 
+    def new_gate_gradients(self) -> tuple[Tensor, Tensor]:
+        """[B, T, sets, parts, M] each. `backward` sums a set's parts into the first one."""
+        sets = self.sizes.gate_sets
+        shape = (*self.q.shape[:2], sets, self.sizes.G // sets * self.blocks, self.sizes.M)
+        return self._new(self.wide, *shape), self._new(self.wide, *shape)
+
     def forward(
         self,
         write: Tensor,
@@ -176,11 +182,7 @@ class Call:
             _token_view(self.v), view(saved.value_states), _token_view(d_out), _attention(saved),
             _token_view(dv), view(d_states[1]), view(totals[:, :, 1]),
         )  # fmt: skip
-        # Each head and block of columns stores its part of the gates' gradients, to be summed.
-        sums = d_gates
-        if parts > self.sizes.gate_sets:
-            sums = self._new(self.wide, 2, *dq.shape[:2], parts, self.sizes.M).unbind()
-        d_written, gained = map(_token_view, sums)
+        d_written, gained = (_token_view(parts.flatten(2, 3)) for parts in d_gates)
 
         zero_outside(spans, dq, dk, dv, *d_gates)
         self._walk("scores", scores_kernel, spans, values, factors, key_weights, gained, self.scale)
@@ -197,7 +199,6 @@ class Call:
             totals,
             _token_view(self.log_keep),
             factors,
-            *map(_token_view, d_gates),
             *sequence_arguments(spans),
             spans.chunk,
             S=tiling.gate_gradient_settings(self.sizes, self.cut, padded(spans.chunk)),

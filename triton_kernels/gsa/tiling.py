@@ -88,7 +88,13 @@ def _loops_rule(kernel: str, unrolled_heads: int) -> TileRule[[Sizes, Cut], Loop
 
 LOOPS = {
     kernel: _loops_rule(kernel, unrolled_heads)
-    for kernel, unrolled_heads in dict(write=1, read=2, scores=1, query=4, token=4).items()
+    for kernel, unrolled_heads in {
+        "write": 1,
+        "read": 2,
+        "scores": 1,
+        "query": 4,
+        "token": 4,
+    }.items()
 }
 
 

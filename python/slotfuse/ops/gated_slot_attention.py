@@ -121,7 +121,7 @@ _N_INPUTS = len(_Inputs._fields)
 def _walk(*arguments: Any) -> tuple[Tensor, ...]:
     """`_forward`, which keeps the scores only if a backward pass can follow."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
-    return _forward(*arguments, torch.is_grad_enabled() and any([x.requires_grad for x in tensors]))
+    return _forward(*arguments, torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -145,7 +145,9 @@ def _gradients(
     inputs = _Inputs(*tensors[:_N_INPUTS])
     saved = tensors[_N_INPUTS:] or _forward(*inputs, *options, True)[3:]
     call = (inputs.q, inputs.k, inputs.v, inputs.log_keep, inputs.cu_seqlens, *options, *saved)
-    gradients = (*_backward(*call, d_out, d_keys, d_values), None, None, None, None)
+    dq, dk, dv, d_write, d_log_keep, *d_state = _backward(*call, d_out, d_keys, d_values)
+    first_part = (..., 0, 0, slice(None)) if inputs.log_keep.ndim == 3 else (..., 0, slice(None))
+    gradients = (dq, dk, dv, d_write[first_part], d_log_keep[first_part], *d_state, *[None] * 4)
     return tuple(
         [d if need else None for d, need in zip(gradients, ctx.needs_input_grad, strict=False)]
     )
@@ -227,7 +229,10 @@ def _backward(
     d_keys: Tensor | None,
     d_values: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the gradients of q, k, v, write, log_keep and the initial keys and values."""
+    """Returns the gradients of q, k, v, write, log_keep and the initial keys and values.
+
+    Those of the gates are the first part of a [B, T, sets, parts, M], which saves memory.
+    """
     from slotfuse.triton_kernels.gsa.launchers import Call, Saved
 
     call = Call((q, k, v, log_keep), cu_seqlens, scale, read_before_write, rise.dtype)
@@ -236,7 +241,7 @@ def _backward(
     )
     d_tokens = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     d_initial = _new_state(k, v, cu_seqlens, log_keep.shape[-1], rise.dtype)
-    d_gates = rise.new_empty(log_keep.shape), rise.new_empty(log_keep.shape)
+    d_gates = call.new_gate_gradients()
     if holds_data(d_tokens[0]):
         if d_out is None:
             d_out = v.new_zeros(v.shape[3]).expand(*q.shape[:3], -1)
