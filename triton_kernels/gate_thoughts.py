@@ -17,7 +17,8 @@ def _shift_probs(
     inputs: tl.tuple, rows: tl.tensor, sizes: tl.tuple, WIDE: tl.constexpr
 ) -> tl.tensor:
     """[R, 1]"""
-    (n_rows, S, front), prior = sizes, inputs[4]
+    n_rows, S, front = sizes
+    prior = inputs[4]
     logits = load_tile(inputs[2], rows, n_rows, tl.arange(0, 1), 1).to(WIDE)
     slots = rows[:, None] % S
     return tl.where(slots < front, 1, tl.sigmoid(logits + tl.load(prior[0] + slots * prior[1])))

@@ -89,7 +89,7 @@ def _store_rotated_back(
     halves: tl.tuple,
     S: tl.constexpr,
 ) -> None:
-    (a, b), cols = halves, tl.arange(0, S.half)
+    a, b, cols = halves[0], halves[1], tl.arange(0, S.half)
     cos, sin = _load_phases(phases, rows, count, S)
     store_tile(matrix, rows, count, cols, S.D // 2, a * cos + b * sin)
     store_tile(_second_half(matrix, S), rows, count, cols, S.D // 2, b * cos - a * sin)
@@ -230,7 +230,9 @@ def _add_query_gradient(
     S: tl.constexpr,
 ) -> tl.tuple:
     """`total` plus the part of dq that comes through the keys of `source`."""
-    (q, upstream, log_sum, overlap), (keys, values, count), (d_a, d_b) = loaded, source, total
+    q, upstream, log_sum, overlap = loaded
+    keys, values, count = source
+    d_a, d_b = total
     for start in range(0, count, S.step):
         cols = start + tl.arange(0, S.step)
         k = _load_halves(keys, phases, cols, count, S)
@@ -251,7 +253,8 @@ def _key_gradients(
     S: tl.constexpr,
 ) -> tl.tuple:
     """The halves of dk, and dv, for some keys of `source`. Its tiles have a row for each key."""
-    (keys, values, count), T = source, queries[5]
+    keys, values, count = source
+    T = queries[5]
     k, v = _load_halves(keys, phases, rows, count, S), _load_whole(values, rows, count, S)
     if mask is not None:
         mask = mask[0], mask[2], mask[1]

@@ -19,10 +19,11 @@ from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 
 @triton.jit
 def _pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
-    pointer = pointers[0]
-    for i in tl.static_range(1, len(pointers)):
-        pointer = tl.where(index == i, pointers[i], pointer)
-    return pointer
+    """`pointers[index]`, for an index that is not known while compiling."""
+    address = tl.zeros((), tl.int64)
+    for i in tl.static_range(len(pointers)):
+        address += pointers[i].to(tl.int64) * (index == i).to(tl.int64)
+    return address.to(pointers[0].dtype)
 
 
 @triton.jit
