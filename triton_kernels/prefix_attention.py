@@ -352,7 +352,7 @@ def _backward_tiles(head_bytes: int) -> Tiles:
 
 
 # No decay is involved, so float16 has the range for this, as it has in FlashAttention.
-_FLOAT16 = Arithmetic(tl.float16, tl.float32, "ieee")
+_FLOAT16 = Arithmetic(tl.float16, tl.float32, "ieee", rounds=True)
 
 
 @cache

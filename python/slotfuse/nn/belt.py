@@ -21,10 +21,21 @@ class BeltShift(nn.Module):
         expand: Tensor,
         e_spawn: Tensor,
         m_spawn: Tensor,
-        **clamps: Tensor | None,
+        *,
+        clamp_values: Tensor | None = None,
+        clamp_mask: Tensor | None = None,
+        m_clamp_values: Tensor | None = None,
+        m_clamp_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         belt = (e, m, shift_prob, expand, e_spawn, m_spawn)
-        return belt_shift(*belt, self.front_slots, **clamps)
+        return belt_shift(
+            *belt,
+            self.front_slots,
+            clamp_values=clamp_values,
+            clamp_mask=clamp_mask,
+            m_clamp_values=m_clamp_values,
+            m_clamp_mask=m_clamp_mask,
+        )
 
     def extra_repr(self) -> str:
         return f"front_slots={self.front_slots}"

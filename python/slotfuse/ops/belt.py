@@ -58,8 +58,8 @@ def belt_shift(
     check_front_slots(check.op, front_slots)
     check.within("shift_prob", shift_prob, 0, 1, used=slice(front_slots, None))
     clamps = (
-        *_checked_clamp(check, "clamp", clamp_values, clamp_mask, e),
-        *_checked_clamp(check, "m_clamp", m_clamp_values, m_clamp_mask, m),
+        *_checked_clamp(check, "", clamp_values, clamp_mask, e),
+        *_checked_clamp(check, "m_", m_clamp_values, m_clamp_mask, m),
     )
 
     run = _forward if takes_kernel(check.op, e) else reference.belt_shift
@@ -69,10 +69,10 @@ def belt_shift(
 
 
 def _checked_clamp(
-    check: Arguments, name: str, values: Tensor | None, mask: Tensor | None, channel: Tensor
+    check: Arguments, prefix: str, values: Tensor | None, mask: Tensor | None, channel: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     """The values and the mask that clamp `channel`, broadcast to its shape."""
-    values_name, mask_name = f"{name}_values", f"{name}_mask"
+    values_name, mask_name = f"{prefix}clamp_values", f"{prefix}clamp_mask"
     if values is None and mask is None:
         return None, None
     if values is None or mask is None:
@@ -132,7 +132,7 @@ def _gradients(
     d_e_next = e.new_zeros(()).expand(e.shape) if d_e_next is None else d_e_next
     d_m_next = m.new_zeros(()).expand(m.shape) if d_m_next is None else d_m_next
     dtypes = [x if wanted else None for x, wanted in zip(ctx.clamp_dtypes, learns, strict=True)]
-    found = _backward(d_e_next, d_m_next, ctx.front_slots, *dtypes, *saved)
+    found = _backward(d_e_next, d_m_next, ctx.front_slots, dtypes[0], dtypes[1], *saved)
     *d_ingredients, d_clamp_values, d_m_values = (
         None if x is None else found.pop(0) for x in (*ingredients, *dtypes)
     )

@@ -58,7 +58,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     """An input that feeds only unused outputs gets None, so that its layer stays idle."""
     updated, gate, shift = (gradient is not None for gradient in upstream)
-    found = _backward(*ctx.saved_tensors, ctx.front, *upstream)
+    arguments: tuple[Any, ...] = *ctx.saved_tensors, ctx.front, *upstream
+    found = _backward(*arguments)
     reached = updated, updated or gate, shift, updated
     return *[d if used else None for d, used in zip(found, reached, strict=True)], None, None
 

@@ -81,7 +81,8 @@ def _gradients(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Tensor | None
         pairs = zip(saved[3:5], ctx.sums, strict=True)
         d_prefix = [x.new_zeros(x.shape) if sum_ is None else sum_.total(x) for x, sum_ in pairs]
         returned = [d if sum_ is None else None for d, sum_ in zip(d_prefix, ctx.sums, strict=True)]
-    return _backward(*saved, d_out, *d_prefix), None, None, *returned, None, None
+    arguments: tuple[Any, ...] = *saved, d_out, *d_prefix
+    return _backward(*arguments), None, None, *returned, None, None
 
 
 @kernel_op("prefix_attention", save=_save, backward=_gradients)

@@ -1,6 +1,7 @@
 """Conveyer's weights, and the methods that its author gave it."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -219,7 +220,7 @@ class ConveyerNetwork(Loadable):
         batch, _, vocab_size = step_out.probs.shape
         tail = self.spawn_raw_dough(batch, 1, step_out.e_soft.device, deterministic_spawn)
         clamp_values = None if clamp_tokens is None else self.tok_emb(clamp_tokens)
-        e, m = shift(self, step_out, tail, clamp_values, clamp_mask)
+        e, m = shift(self, step_out, tail, clamp_values=clamp_values, clamp_mask=clamp_mask)
         probs = PendingShift.of(step_out.probs, 1 / vocab_size)
         logits, gates = PendingShift.of(step_out.logits, 0), PendingShift.of(step_out.gate, 1)
         return BeltState(e, m, current_tick + 1, probs, logits, gates, step_out.shift_prob)
@@ -285,16 +286,13 @@ def moving_slots(model: ConveyerNetwork) -> int:
 def shift(
     model: ConveyerNetwork,
     out: BeltStepOutput,
-    tail: tuple[Tensor, Tensor],
-    clamp_values: Tensor | None = None,
-    clamp_mask: Tensor | None = None,
-    **m_clamp: Tensor,
+    tail: Sequence[Tensor],
+    **clamps: Any,
 ) -> tuple[Tensor, Tensor]:
     """The belt's embeddings and thoughts after a tick. `tail` is a new slot's, ``[B, 1, D]``."""
     belt = (out.e_soft, out.m_updated, out.shift_prob, out.expand_cand)
     e_tail, m_tail = (channel.squeeze(1) for channel in tail)
-    e_clamp = {"clamp_values": clamp_values, "clamp_mask": clamp_mask}
-    return belt_shift(*belt, e_tail, m_tail, moving_slots(model), **e_clamp, **m_clamp)
+    return belt_shift(*belt, e_tail, m_tail, moving_slots(model), **clamps)
 
 
 def add_spawn_noise(

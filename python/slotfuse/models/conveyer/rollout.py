@@ -171,8 +171,10 @@ def _fused(
     for index, plan in enumerate(plans):
         if out is not None:
             tail = add_spawn_noise(model.cfg, e_means[index], m_means[index])
-            m_clamp = {"m_clamp_values": plan.m, "m_clamp_mask": plan.replaces_m}
-            e, m = shift(model, out, tail, plan.e, plan.replaces_e, **m_clamp)
+            e, m = shift(
+                model, out, tail, clamp_values=plan.e, clamp_mask=plan.replaces_e,
+                m_clamp_values=plan.m, m_clamp_mask=plan.replaces_m,
+            )  # fmt: skip
             belt = BeltState(e, m, ticks[index])
         x, slot_targets = model.compose_dough_inputs(belt), _slot_targets(model, plan, out)
         at = Placement(cos[index], sin[index], mask, returns_keys=False, prefix_length=ticks[index])

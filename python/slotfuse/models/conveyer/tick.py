@@ -65,8 +65,9 @@ class PreparedModel:
             if recompute:
                 # While a CUDA graph is captured, PyTorch may refuse to save the generator's state.
                 draws = block.may_draw() or torch.compiler.is_compiling()
-                options = {"use_reentrant": False, "preserve_rng_state": draws}
-                stream, own = checkpoint(block.forward, *inputs, **options)
+                stream, own = checkpoint(
+                    block.forward, *inputs, use_reentrant=False, preserve_rng_state=draws
+                )
             else:
                 stream, own = block.forward(*inputs)
             if own is not None:
