@@ -46,7 +46,9 @@ def _is_needless_cpu_variant(item):
 def _kernels_on_the_cpu(pytestconfig):
     import cpu_kernels
 
-    cpu_kernels.provide(pytestconfig.getoption("sanitize"))
+    sanitize = pytestconfig.getoption("sanitize")
+    if sanitize or not HAS_GPU:  # a GPU's tests must not depend on a C++ compiler
+        cpu_kernels.provide(sanitize)
     if not HAS_GPU:
         import interpreter
 
@@ -56,10 +58,10 @@ def _kernels_on_the_cpu(pytestconfig):
 @pytest.fixture
 def cuda_sources():
     """Has the graph ops run their CUDA kernels, which without a GPU are emulated."""
-    import host_cuda
-
     with pytest.MonkeyPatch.context() as monkeypatch:
         if not HAS_GPU:
+            import host_cuda
+
             host_cuda.install(monkeypatch)
         yield
 

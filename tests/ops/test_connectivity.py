@@ -152,6 +152,12 @@ def test_random_graphs(J, kinds, seed, solve):
     assert_accurate(solve(edges), second_eigenvalue(edges))
 
 
+@pytest.mark.parametrize(("J", "kinds"), [(160, 3), (170, 4), (170, 200)])
+def test_random_graphs_on_either_side_of_the_fallbacks_change_of_method(J, kinds, solve):
+    edges = random_graphs(4, J, kinds, seed=1)
+    assert_accurate(solve(edges), second_eigenvalue(edges))
+
+
 def test_one_node_has_no_second_eigenvalue():
     with pytest.raises(ValueError, match="J must be at least 2, got 1"):
         algebraic_connectivity(Graph.from_dense(isolated(1)[None]))

@@ -16,7 +16,7 @@ _SQUARINGS = 23
 _ROUNDING_OF_ZERO = 1e-13  # in a float64 eigenvalue
 _TOLERANCE = 5e-6
 _PADDING = 3
-_FEW_NODES = 160  # up to here a float32 eigenvalue is within the tolerance, and faster than Lanczos
+_FEW_NODES = 160  # up to here, all the eigenvalues cost less than the calls that Lanczos makes
 
 
 def algebraic_connectivity(bits: Tensor, degrees: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -31,24 +31,24 @@ def algebraic_connectivity(bits: Tensor, degrees: Tensor, mask: Tensor | None = 
     return lambda2 if mask is None else lambda2.where(mask.sum(-1) >= 2, 0)
 
 
-def _matrix(bits: Tensor, degrees: Tensor, real: Tensor, dtype: torch.dtype) -> Tensor:
-    scale = degrees.clamp_min(1).to(dtype).rsqrt()
-    matrix = unpack(bits, bits.shape[1], dtype).mul_(scale[:, :, None]).mul_(-scale[:, None])
+def _matrix(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
+    """In float32, LAPACK can be off by 2e-5 or give NaN where many nodes have the same edges."""
+    scale = degrees.clamp_min(1).double().rsqrt()
+    matrix = unpack(bits, bits.shape[1], scale.dtype).mul_(scale[:, :, None]).mul_(-scale[:, None])
     matrix.diagonal(dim1=1, dim2=2).copy_(degrees.sign().where(real, _PADDING))
     return matrix
 
 
 def by_eigenvalues(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
-    lambda2 = torch.linalg.eigvalsh(_matrix(bits, degrees, real, torch.float64))[:, 1]
+    lambda2 = torch.linalg.eigvalsh(_matrix(bits, degrees, real))[:, 1]
     return lambda2.where(lambda2 > _ROUNDING_OF_ZERO, 0).float()
 
 
 def by_estimate(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
     """A quick method, and then `by_eigenvalues` for the graphs where that leaves a doubt."""
     if bits.shape[1] <= _FEW_NODES:
-        lambda2 = torch.linalg.eigvalsh(_matrix(bits, degrees, real, torch.float32))[:, 1].clone()
-    else:
-        lambda2 = _proven_estimate(_matrix(bits, degrees, real, torch.float64), degrees)
+        return by_eigenvalues(bits, degrees, real)
+    lambda2 = _proven_estimate(_matrix(bits, degrees, real), degrees)
     doubtful = lambda2 <= 2 * _TOLERANCE
     if doubtful.any():
         lambda2[doubtful] = 0
