@@ -53,6 +53,15 @@ def test_matches_the_definition(case, dtype, backend, device):
 
 
 @pytest.mark.parametrize(
+    "case", [case for case in CASES if case.toolkit == "triton"], ids=lambda case: case.name
+)
+def test_the_main_case(case, device):
+    """A model's head sizes and dtype, and so the tile settings that it really gets."""
+    with use_backend("kernel"):
+        case.check(case.inputs(device, torch.bfloat16, **case.probes[0]))
+
+
+@pytest.mark.parametrize(
     ("case", "sizes"),
     [
         pytest.param(case, sizes, id=f"{case.name}-{sizes}")
