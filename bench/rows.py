@@ -50,6 +50,16 @@ def both_passes(workload, sizes, forward=(), both=(), headline=False):
     ]
 
 
+def serving(workload, batches, new, sizes=""):
+    """The time to the first token and the rate over `new`, after short and long prompts."""
+    return [
+        row(MAIN, workload, f"B={batch} T={prompt} new={count} {sizes}", FORWARD)
+        for batch in batches
+        for prompt in (8, 400)
+        for count in (1, new)
+    ]
+
+
 def untuned(workload, base, changes, passes=BOTH):
     return [row(UNTUNED, workload, f"{base} {change}", passes) for change in changes]
 
@@ -153,6 +163,7 @@ def gpu_models():
             )
             for name, rate in rates.items()
         ],
+        *[each for name in rates for each in serving(name, (1, 32), 64)],
         row(MAIN, "N-Transformer step", "B=32", FORWARD, *field_step, headline=True),
         row(MAIN, "N-Transformer sequence", "B=32 T=32", FORWARD),
         row(MAIN, "N-Transformer training", "B=32 T=128", STEP),
@@ -256,6 +267,8 @@ def cpu_models():
         ),
         row(MAIN, "CDM training", "B=2 T=128 n_layers=2 vocab_size=4096", STEP, headline=True),
         row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, faster(1.5), headline=True),
+        *serving("CDM generation", (1,), 32),
+        *serving("CDM generation", (32,), 8, "n_layers=1 vocab_size=4096"),
         row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),
         *both_passes(
             "Conveyer training", "B=2 T=160 ticks=4 n_layers=2", both=[faster(1.15)], headline=True

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from slotfuse.models.decoding import workspace
+
 aten = torch.ops.aten
 HOST_TRANSFERS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal)
 
@@ -52,5 +54,5 @@ class ReplayedStep(TorchDispatchMode):
 def replaying():
     """Generation captures into a `ReplayedStep`, whose counts start at 0."""
     ReplayedStep.replays = ReplayedStep.captures = 0
-    with patch("slotfuse.models.decoding.workspace.CapturedStep", ReplayedStep):
+    with patch.multiple(workspace, CapturedStep=ReplayedStep, GRAPH_DEVICES=("cpu",)):
         yield ReplayedStep

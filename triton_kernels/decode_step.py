@@ -170,10 +170,10 @@ def _step_kernel(
         )  # fmt: skip
 
 
-@tile_rule("decode_step", elements=(2048, 4096, 8192, 16384), warps=(2, 4, 8, 16))
-def _tiles(few_programs: bool) -> RowTiles:
-    """A few programs are bound by latency, which long steps hide."""
-    return RowTiles(16384, 8) if few_programs else RowTiles(8192, 4)
+@tile_rule("decode_step", elements=(4096, 8192, 16384, 32768), warps=(4, 8, 16))
+def _tiles() -> RowTiles:
+    """There are few programs, so they are bound by latency, which long steps hide."""
+    return RowTiles(16384, 8)
 
 
 @cache
@@ -189,7 +189,7 @@ def step(qkv: Tensor, attention: tuple[Any, ...], memory: tuple[Any, ...], out: 
     (cos, _, _, keys, _), (*_, slot_values, gates) = attention, memory
     batch, _, heads, _ = out.shape
     programs = batch * (heads + keys.shape[2])
-    tiles = _tiles(programs <= 128)
+    tiles = _tiles()
     settings = _settings(heads, tuple(slot_values.shape[1:]), tiles.elements, gates.dtype)
     views = [None if x is None else view(x) for x in (qkv, *attention, *memory, out)]
     room = min(keys.shape[1], cos.shape[0])

@@ -78,6 +78,11 @@ def capturing() -> Iterator[torch.cuda.CUDAGraph]:
         _release_cublas_workspace()
 
 
+def no_capture_running() -> AbstractContextManager[object]:
+    """A context for drawing random numbers, since another thread's capture takes the generator."""
+    return _SIDE_STREAM_LOCK
+
+
 def _release_cublas_workspace() -> None:
     """Make the current stream's next matrix product allocate a new workspace.
 

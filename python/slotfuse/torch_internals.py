@@ -101,7 +101,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear`` by oneDNN, on ordinary CPU tensors. It has no derivative."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

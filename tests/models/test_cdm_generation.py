@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from judging import assert_close
 from parity import recorded
 from replaying import replaying
+from serving_samples import logits_of
 
 from slotfuse.models import cdm, decoding
 
@@ -152,3 +153,11 @@ def test_snapshots_hold_the_gates_of_the_step(device):
     assert [name for name, _, _ in snapshots] == [f"<{token}>" for token in tokens[3:].tolist()]
     assert_close(torch.tensor([layers for _, layers, _ in snapshots]), gates)
     assert [winner for _, _, winner in snapshots] == gates[:, -1].argmax(-1).tolist()
+
+
+def test_a_block_of_full_width_gives_the_logits_of_a_whole_pass(device):
+    """On a CPU, matrices of this size take another library."""
+    model = cdm.CDMLanguageModelV2(cdm.CDMConfigV2(vocab_size=400, n_layers=1)).to(device).eval()
+    prompts = random_tokens(2, 3, device=device)
+    found = logits_of(model, prompts, 3).transpose(0, 1)
+    assert_close(found, model(torch.cat([prompts, found[:, :2].argmax(-1)], 1))[0][:, 2:])

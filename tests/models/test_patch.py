@@ -274,3 +274,13 @@ def test_bad_calls(model):
     with pytest.raises(ValueError, match=r"blocks\.0 has had its class changed again"):
         unpatch(model)
     assert isinstance(model, cdm.CDMLanguageModelV2)
+
+
+def test_a_patched_model_streams_and_holds_a_conversation(model):
+    slotfuse.patch(model)
+    prompts, cache = torch.randint(3, (2, 3)), model.new_cache()
+    streamed = torch.stack([*model.stream(prompts, 2, top_p=0.9, seed=1, cache=cache)], 1)
+    first = model.generate(prompts, 2, top_p=0.9, seed=1)
+    assert torch.equal(streamed, first[:, 3:])
+    second = model.generate(prompts[:, :1], 1, cache=cache)
+    assert torch.equal(torch.stack(cache.tokens), torch.cat([first, second], 1))

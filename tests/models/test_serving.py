@@ -217,7 +217,8 @@ def test_a_conversation_follows_weights_that_change_between_turns(model, device)
 
 
 @pytest.mark.parametrize("build", [n_transformer, lambda: around("gpt2"), lambda: around("llama")])
-def test_the_n_transformer_draws_from_the_logits_of_a_whole_pass(build):
+def test_the_n_transformer_draws_from_the_logits_of_a_whole_pass(build, monkeypatch):
+    monkeypatch.setattr("slotfuse.models.n_transformer.generation._MOST_LOGITS", 1)
     model, prompts = build(), tokens(2, 3)
     found = logits_of(model, prompts, 7, prompt_lengths=[3, 1])
     for row, length in enumerate([3, 1]):

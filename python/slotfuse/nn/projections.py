@@ -130,8 +130,8 @@ def are_alike(blocks: Sequence[nn.Module]) -> bool:
     return all(other == first for other in others)
 
 
-def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear`` for a step of generation, without a derivative.
+def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """``F.linear`` with these weights for the steps of generation, without a derivative.
 
     On an AMD EPYC, one row through all of CDM's matrices took 7.0 ms by oneDNN against 10.3, and
     32 rows 20 against 35. A call costs more though, which a small matrix does not win back.
@@ -139,13 +139,13 @@ def linear_for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     onednn = torch.backends.mkldnn
     if (
         weight.numel() >= 2**17
-        and can_read(x)
-        and x.dtype == weight.dtype == product_dtype(x) == torch.float32
+        and can_read(weight)
+        and weight.dtype == product_dtype(weight) == torch.float32
         and onednn.is_available()
         and onednn.enabled
     ):
-        return onednn_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
+        return lambda x: onednn_linear(x, weight, bias)
+    return lambda x: F.linear(x, weight, bias)
 
 
 def fuse(*layers: nn.Linear) -> Projection:

@@ -78,7 +78,7 @@ def decode_step(
     check.optional("frozen", frozen, "B", dtypes=(torch.bool,))
 
     state = keys, values, slot_keys, slot_values
-    inputs = qkv, route_logits, eta_logits, rate_logits, cos, sin, positions, frozen, *state
+    inputs = qkv, route_logits, eta_logits, cos, sin, positions, *state, rate_logits, frozen
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
         raise RuntimeError(f"{check.op} has no derivative; call it under torch.no_grad()")
     limit = None
@@ -93,15 +93,15 @@ def _step(
     qkv: Tensor,
     route_logits: Tensor,
     eta_logits: Tensor,
-    rate_logits: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     positions: Tensor,
-    frozen: Tensor | None,
     keys: Tensor,
     values: Tensor,
     slot_keys: Tensor,
     slot_values: Tensor,
+    rate_logits: Tensor | None,
+    frozen: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     batch, _, packed, size = qkv.shape
     out = qkv.new_empty(batch, 2, packed - 2 * keys.shape[2], size)

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from slotfuse.models.cdm.attention import LayerState, RoPE
+from slotfuse.models.cdm.attention import LayerState
 from slotfuse.models.cdm.block import can_use_cache
+from slotfuse.models.cdm.decode_block import DecodeBlock, can_decode
 from slotfuse.models.cdm.network import CDMNetwork
-from slotfuse.models.cdm.prepared import PreparedBlock, prepare
+from slotfuse.models.cdm.prepared import prepare
 from slotfuse.models.decoding import Decoder, Text, Workspace
 from slotfuse.nn.cache import KVCache, capacity_for
-from slotfuse.nn.fusion import is_plain, is_watched
+from slotfuse.nn.fusion import is_watched
 from slotfuse.nn.pre_norm import Stream, normalize
 from slotfuse.nn.projections import PackedLinear, fuse, linear_for_few_rows
-from slotfuse.ops.decode_step import decode_step
-from slotfuse.ops.swiglu import packed_swiglu
 from slotfuse.precision import product_dtype
 
 Step = tuple[Tensor, list[Tensor]]
@@ -60,8 +59,9 @@ class CDMDecoder(Decoder):
             (prepare(blocks) if self.cached else [], fuse(model.head))
         )
         if self.cached:
-            self.fused = all(map(_takes_decode_step, self.blocks))
+            self.fused = all(map(can_decode, self.blocks))
             self._restore(saved)
+            self._bind_blocks()
             self._encode_prompts([0] * len(text) if saved is None else saved.lengths)
 
     def step(self) -> Tensor:
@@ -71,6 +71,7 @@ class CDMDecoder(Decoder):
             return self._whole_pass()
         if text.end > self.caches[0].keys.shape[1]:
             self._reserve()
+            self._bind_blocks()
         self.newest.copy_(text.newest())
         if text.ended is not None:
             self.ended.copy_(text.ended)
@@ -109,6 +110,10 @@ class CDMDecoder(Decoder):
         slots = [layer.new_slots(batch) for layer in self.blocks] if saved is None else saved.slots
         self.slots = [buffer(("slots", i), x.shape, x.dtype).copy_(x) for i, x in enumerate(slots)]
 
+    def _bind_blocks(self) -> None:
+        states = zip(self.blocks, self.caches, self.slots, strict=True) if self.fused else ()
+        self.decode_blocks = [DecodeBlock(*x, self.positions[:, 0], self.ended) for x in states]
+
     def _visible(self, length: int) -> int:
         """How many places of a cache a step reads. A graph cannot follow the text's `length`."""
         return self.max_len if self.workspace.capture and not self.fused else length
@@ -140,8 +145,8 @@ class CDMDecoder(Decoder):
     def _cached_step(self) -> Step:
         if self.fused:
             stream, gates = Stream(self.model.embed(self.newest[:, 0])), []
-            for state in zip(self.blocks, self.caches, self.slots, strict=True):
-                stream, layer_gates = self._fused_block(stream, *state)
+            for block in self.decode_blocks:
+                stream, layer_gates = block.forward(stream)
                 gates.append(layer_gates[:, None])
         else:
             caches = [cache.first(self._visible(self.text.end)) for cache in self.caches]
@@ -150,25 +155,6 @@ class CDMDecoder(Decoder):
         self.positions += 1
         hidden = stream.normalize(self.model.norm)[0].view(len(self.text), 1, -1)
         return self._logits(hidden)[:, 0], gates
-
-    def _fused_block(
-        self, stream: Stream, layer: Any, cache: KVCache, slots: Tensor
-    ) -> tuple[Stream, Tensor]:
-        """One token, ``[B, d_model]``, through a block in eight launches."""
-        block, folded, feed_forward = layer.block, layer.folded, layer.feed_forward
-        attention, widths = block.self_attn, folded.inputs.widths
-        h, x = stream.rms_norm(None, folded.eps)
-        projected = _product(folded.inputs, h)[:, : sum(widths)]
-        qkv, route_logits, eta_logits = projected.split([sum(widths[:6]), *widths[6:]], -1)
-        mixed, gates = decode_step(
-            qkv.unflatten(-1, (2, -1, attention.d_head)), route_logits, eta_logits,
-            attention.rope.cos[0, 0], attention.rope.sin[0, 0], self.positions[:, 0],
-            *cache, *slots, rate_logits=block.cdm.rate_logits(), frozen=self.ended,
-        )  # fmt: skip
-        update = linear_for_few_rows(mixed.flatten(1), folded.output)
-        h, x = Stream(x, update).rms_norm(block.norm_ff.weight, block.norm_ff.eps)
-        h = packed_swiglu(_product(feed_forward.gate_and_up, h), feed_forward.gate_and_up.widths[0])
-        return Stream(x, _product(feed_forward.down, h)[:, : x.shape[1]]), gates
 
     def _whole_pass(self) -> Tensor:
         text, lengths = self.text, self.text.lengths()
@@ -202,27 +188,9 @@ class CDMDecoder(Decoder):
     def _logits(self, hidden: Tensor) -> Tensor:
         head = self.head
         if isinstance(head, PackedLinear):
-            return head.separate(_product(head, hidden))[0]
+            return head.separate(linear_for_few_rows(head.weight, head.bias)(hidden))[0]
         return head(hidden)[0]
 
     def _record(self, gates: list[Tensor], place: int) -> None:
         if self.gates is not None:
             self.gates.append(torch.stack([layer[0, place] for layer in gates]))
-
-
-def _product(packed: PackedLinear, x: Tensor) -> Tensor:
-    return linear_for_few_rows(x, packed.weight, packed.bias)
-
-
-def _takes_decode_step(layer: PreparedBlock) -> bool:
-    """Whether the block is plain throughout, and its two attention layers have the same heads."""
-    block = layer.block
-    return (
-        layer.folded is not None
-        and layer.feed_forward is not None
-        and layer.folded.inputs.widths[:3] == layer.folded.inputs.widths[3:6]
-        and block.self_attn.d_head == block.slot_xattn.d_head
-        and is_plain(block.self_attn.rope, RoPE)
-        and is_plain(block.norm_ff, nn.RMSNorm)
-        and all(is_plain(dropout, nn.Dropout) for dropout in (block.dropout, block.ffn.dropout))
-    )

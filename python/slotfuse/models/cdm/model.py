@@ -106,7 +106,8 @@ class CDMLanguageModel(Generates, CDMNetwork):
         return vocabulary_size(self.embed, self.cfg.vocab_size)
 
     def _decoder(self, text: Text, sampler: Sampler) -> CDMDecoder:
-        self.eval()  # for good, as in the original
+        if any(module.training for module in self.modules()):
+            self.eval()  # for good, as in the original
         return CDMDecoder(self, text, call_model=not is_plain(self, CDMLanguageModel))
 
     generate_fast = Generates.generate

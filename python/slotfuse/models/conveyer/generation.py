@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from slotfuse.cuda_graph import no_capture_running
 from slotfuse.models.conveyer.attention import CachedPrefix, KeysValues, Placement
 from slotfuse.models.conveyer.network import (
     INIT_STD,
@@ -111,8 +112,9 @@ class FusedDecoder(BeltDecoder):
         """Fill `slots`, ``[2, B, N, D]``, with new embeddings and thoughts."""
         if self.noise is None:
             return slots.copy_(self.means)
-        for channel in slots:  # as `spawn_raw_dough` draws them
-            channel.normal_(generator=self.workspace.generator)
+        with no_capture_running():
+            for channel in slots:  # as `spawn_raw_dough` draws them
+                channel.normal_(generator=self.workspace.generator)
         return torch.addcmul(self.means, slots, self.noise, out=slots)
 
     def _reserve(self, length: int) -> None:
@@ -123,7 +125,8 @@ class FusedDecoder(BeltDecoder):
         capacity, device = self.cache.shape[2], self.text.device
         positions = torch.arange(capacity + int(self.ahead.max()), device=device)
         phases = torch.stack(model.rope.get_cos_sin(positions))
-        self.phases = buffer("phases", phases.shape, phases.dtype).copy_(phases)
+        self.phases = buffer("phases", phases.shape, phases.dtype)
+        self.phases[:, : len(positions)] = phases
 
         tokens = len(self.ahead)
         self.mask = buffer("mask", (tokens, capacity + tokens), torch.bool).fill_(True)

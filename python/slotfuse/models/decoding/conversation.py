@@ -56,5 +56,6 @@ class Cache:
 
 def checksums(model: nn.Module) -> tuple[float, ...]:
     """The sum of each weight, which any training step or load changes."""
-    sums = [x.sum(dtype=wide_dtype(x)) for x in model.parameters() if not x.is_meta]
+    tensors = *model.parameters(), *model.buffers()
+    sums = [x.sum(dtype=wide_dtype(x)) for x in tensors if not x.is_meta]
     return tuple(torch.stack([x.to(sums[0].device) for x in sums]).tolist()) if sums else ()

@@ -144,9 +144,9 @@ class Generation:
         with modes.entered():
             described = description(model)
             conditions = cache and (described, modes.key, checksums(model))
-        call = len(text), modes.key, modes.capture, self.decoder.variant
-        with borrowed(model, described, call, text.device) as workspace:
-            workspace.capture, workspace.generator = modes.capture, self.generator
+        call = len(text), modes.key, self.decoder.variant
+        with borrowed(model, described, call, text.device, modes.capture) as workspace:
+            workspace.generator = self.generator
             with modes.entered(), as_global(self._stand_in):
                 self.decoder.start(workspace, cache and cache.take_saved(conditions))
             between_looks = 1 if streaming or text.tokens.is_cpu else _STEPS_BETWEEN_LOOKS

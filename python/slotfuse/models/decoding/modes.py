@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -97,6 +98,6 @@ def _autocast_around_forward(model: nn.Module) -> torch.autocast | None:
     while wrapper is not None:
         for cell in getattr(wrapper, "__closure__", None) or ():
             if isinstance(found := cell.cell_contents, torch.autocast):
-                return found
+                return copy(found)  # entering one changes it
         wrapper = getattr(wrapper, "__wrapped__", None)
     return None

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from slotfuse.cuda_graph import no_capture_running
 from slotfuse.models.sizes import whole_number
 from slotfuse.precision import wide_dtype
 
@@ -38,9 +39,9 @@ class Sampler:
             return logits
         # The Gumbel trick draws as torch.multinomial does, without a softmax or its checks.
         noise = logits.new_empty(logits.shape, dtype=wide_dtype(logits))
-        scores = torch.sub(
-            logits, noise.exponential_(generator=generator).log_(), alpha=self.temperature
-        )
+        with no_capture_running():
+            noise.exponential_(generator=generator)
+        scores = torch.sub(logits, noise.log_(), alpha=self.temperature)
         if 0 < self.top_k < logits.shape[-1] or self.top_p < 1:
             scores.masked_fill_(logits < self._least_kept(logits), -torch.inf)
         return scores

@@ -9,6 +9,7 @@ a copy, a pickle or a state dict, and they go when the model goes.
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -25,7 +26,10 @@ R = TypeVar("R")
 MAX_IDLE = 4
 """How many workspaces a model keeps. A call needs one to itself, for its own batch size."""
 
+GRAPH_DEVICES = ("cuda",)
+
 _CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_CONTAINERS = frozenset({dict, OrderedDict, set})
 _idle: WeakKeyDictionary[nn.Module, list["Workspace"]] = WeakKeyDictionary()
 _idle_lock = threading.RLock()
 
@@ -34,14 +38,16 @@ class Workspace:
     """The memory that a decoder's steps work in, and the graphs that were captured over it.
 
     Attributes:
-        capture: Whether the model's steps may be captured.
+        capture: Whether steps are captured.
         generator: The source of this call's random numbers, or None for the global one.
     """
 
-    def __init__(self, model: Hashable, call: Hashable, device: torch.device) -> None:
+    def __init__(
+        self, model: Hashable, call: Hashable, device: torch.device, capture: bool
+    ) -> None:
         self.made_for = model, call
         self.device = device
-        self.capture = False
+        self.capture = capture and device.type in GRAPH_DEVICES
         self.generator: torch.Generator | None = None
         self._tensors: dict[Hashable, Tensor] = {}
         self._weights: list[Tensor] = []
@@ -66,6 +72,8 @@ class Workspace:
 
     def hold(self, prepared: R) -> R:
         """Move the tensors inside `prepared` to where the graphs read them. Call it once a call."""
+        if not self.capture:
+            return prepared
         fresh = list({id(x): x for x in _tensors_in(prepared)}.values())
         if not self._graphs or list(map(_layout, fresh)) != list(map(_layout, self._weights)):
             self._graphs.clear()
@@ -98,14 +106,15 @@ class Workspace:
 
 @contextmanager
 def borrowed(
-    model: nn.Module, described: Hashable, call: Hashable, device: torch.device
+    model: nn.Module, described: Hashable, call: Hashable, device: torch.device, capture: bool
 ) -> Iterator[Workspace]:
     """A workspace that no one else is using. One that an error has interrupted is not kept."""
+    call = call, device, capture
     with _idle_lock:
         idle = _idle.setdefault(model, [])
         idle[:] = [each for each in idle if each.made_for[0] == described]
-        fitting = [each for each in idle if each.made_for[1] == (call, device)]
-        workspace = fitting[-1] if fitting else Workspace(described, (call, device), device)
+        fitting = [each for each in idle if each.made_for[1] == call]
+        workspace = fitting[-1] if fitting else Workspace(described, call, device, capture)
         idle[:] = [each for each in idle if each is not workspace]
     # Should the model be moved during a stream, its graph must not read memory that was freed.
     in_use = [x.detach() for x in (*model.parameters(), *model.buffers())]
@@ -125,7 +134,7 @@ def release(model: nn.Module) -> None:
 
 def description(model: nn.Module) -> Hashable:
     """All that a step of `model` may depend on, but for the values inside its tensors."""
-    return tuple((type(module), _describe(vars(module), 4)) for module in model.modules())
+    return tuple([(type(module), _describe(vars(module), 4)) for module in model.modules()])
 
 
 def _describe(value: Any, depth: int) -> Hashable:
@@ -133,8 +142,9 @@ def _describe(value: Any, depth: int) -> Hashable:
         return value
     if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
         return value.data_ptr(), _layout(value)
-    if depth and isinstance(value, dict):
-        return tuple([(key, _describe(x, depth - 1)) for key, x in value.items()]) if value else ()
+    if depth and isinstance(value, dict):  # most of a module's are empty
+        items = [item for item in value.items() if type(item[1]) not in _CONTAINERS or item[1]]
+        return tuple([(key, _describe(x, depth - 1)) for key, x in items])
     if depth and isinstance(value, (list, tuple, set)):
         return tuple([_describe(x, depth - 1) for x in value])
     if depth and hasattr(value, "__dict__") and not (callable(value) or torch.is_tensor(value)):

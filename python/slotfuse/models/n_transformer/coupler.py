@@ -218,11 +218,12 @@ def step_through(
         state, z_t, _ = coupler.step(state, h_t, z_base_t)
         gated.append(z_t)
         summaries.append(state["Gamma"])
-        kept = state if lengths is None or t == 0 else _where(t < lengths, state, kept)
+        kept = state if lengths is None or t == 0 else where_rows(t < lengths, state, kept)
     return CoupledSequence(kept, torch.stack(gated, 1), torch.stack(summaries, 1), kept["A"])
 
 
-def _where(rows: Tensor, state: State, otherwise: State) -> State:
+def where_rows(rows: Tensor, state: State, otherwise: State) -> State:
+    """`state` in the `rows` that are true, and `otherwise` in the rest."""
     return {
         name: x.where(rows.view(-1, *[1] * (x.dim() - 1)), otherwise[name])
         for name, x in state.items()

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from slotfuse.models.decoding import Decoder, Text, Workspace, context_length
-from slotfuse.models.n_transformer.coupler import State, couple
+from slotfuse.models.n_transformer.coupler import State, couple, where_rows
 from slotfuse.models.n_transformer.heads import over_vocabulary
 from slotfuse.models.n_transformer.language_models import HuggingFaceLM, hidden_and_logits
 from slotfuse.models.small_transformer import SmallTransformer
 from slotfuse.nn.fusion import is_plain
+
+_MOST_LOGITS = 2**26  # the coupler gates every token's, so it takes a long prompt in pieces
 
 
 class _Saved(NamedTuple):
@@ -44,30 +46,34 @@ class NTransformerDecoder(Decoder):
             self.reader = _HuggingFaceReader(self.lm.model, text, saved.reader)
 
     def step(self) -> Tensor:
-        text, coupler, tau = self.text, self.coupler, self.coupler.cfg.nti_tau
-        lengths = text.lengths()
+        text, tau, lengths = self.text, self.coupler.cfg.nti_tau, self.text.lengths()
         counts = text.column([a - b for a, b in zip(lengths, self.seen, strict=True)])
-        hidden, logits = self.reader.read(self.seen)
-        batch, width, _ = hidden.shape
-        # Only the last token's logits matter, and the field does not depend on any.
-        logits = logits[:, None].expand(-1, width, -1)
-        coupled = couple(coupler, self.state, hidden, logits, counts[:, 0])
-        logits = _at(coupled.logits, counts - 1)[:, 0]
+        hidden, own_logits = self.reader.read(self.seen)
+        idle = text.ended if text.end > text.start else None  # rows whose state stays
+        for piece in hidden.split(max(_MOST_LOGITS // own_logits.numel(), 1), 1):
+            taken = counts.clamp(1, piece.shape[1])
+            state = self._take(piece, own_logits, taken)
+            self.state = state if idle is None else where_rows(idle, self.state, state)
+            counts = counts - piece.shape[1]
+            idle = counts[:, 0] <= 0
+        self.seen, logits = lengths, self.state["logits"]
+        if max(lengths) < tau:
+            return logits
+        offset = self.coupler.segment_update(self.state["hidden"], self.state["summaries"])
+        offset = over_vocabulary(offset, logits).where(text.column(lengths) >= tau, 0)
+        return logits + offset.to(logits.dtype)
 
-        state, last = dict(coupled.state), counts + torch.arange(tau, device=text.device)
-        for name, new in ("recent hidden", hidden), ("recent Gamma", coupled.Gamma):
+    def _take(self, hidden: Tensor, logits: Tensor, counts: Tensor) -> State:
+        """The state after each row's `counts` of `hidden`. The last one's `logits` serve all."""
+        (batch, width, _), tau = hidden.shape, self.coupler.cfg.nti_tau
+        logits = logits[:, None].expand(-1, width, -1)
+        coupled = couple(self.coupler, self.state, hidden, logits, counts[:, 0])
+        state = {**coupled.state, "logits": _at(coupled.logits, counts - 1)[:, 0]}
+        last = counts + torch.arange(tau, device=hidden.device)
+        for name, new in ("hidden", hidden), ("summaries", coupled.Gamma):
             earlier = self.state.get(name, new.new_zeros(batch, tau, new.shape[2]))
             state[name] = _at(torch.cat([earlier, new], 1), last)
-        if max(lengths) >= tau:
-            offset = coupler.segment_update(state["recent hidden"], state["recent Gamma"])
-            offset = over_vocabulary(offset, logits).where(text.column(lengths) >= tau, 0)
-            logits = logits + offset.to(logits.dtype)
-
-        if text.ended is not None and text.end > text.start:  # such a row's state stays
-            for name, x in state.items():
-                state[name] = self.state[name].where(text.ended.view(-1, *[1] * (x.dim() - 1)), x)
-        self.seen, self.state = lengths, state
-        return logits
+        return state
 
     def save(self) -> _Saved:
         seen = [length - 1 for length in self.text.true_lengths()]
