@@ -90,6 +90,20 @@ def test_the_kernels_give_the_fallbacks_gradients_in_two_backward_passes(device,
         assert_all_close(outcome(model, second_backward), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernels_train_under_autocast_and_a_loss_scale(device, dtype):
+    model, inputs = small_model().to(device), batch(device=device)
+    model.blocks[1].attn.qkv = LoRA(model.blocks[1].attn.qkv).to(device)
+    settings = RolloutSettings(ticks=2)
+
+    def loss():
+        with use_backend("kernel"), torch.autocast(device.type, dtype):
+            return 1024 * model(*inputs, rollout=settings)
+
+    actual = {name: x / 1024 for name, x in outcome(model, loss).items()}
+    assert_all_close(actual, trained(model, *inputs, settings), 12 * torch.finfo(dtype).eps)
+
+
 def test_blocks_that_differ_are_packed_apart():
     model = small_model()
     model.blocks[1].ffn = SwiGLUFFN(model.d_model, 10)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from slotfuse.models.conveyer.attention import (
     KeysValues,
@@ -51,11 +52,27 @@ class PreparedBlock:
         update = GatedFeedForward(weights.gate_and_up, weights.down)(h)
         return add_dropped(x, block.ffn.drop, update), own
 
+    def recomputed(
+        self, stream: Stream, at: Placement, prefix: Prefix
+    ) -> tuple[Stream, KeysValues | None]:
+        """`forward`, which the backward pass runs again rather than keeping what it made."""
+
+        def tensors(*inputs: Any) -> tuple[Tensor, Tensor | None, KeysValues | None]:
+            after, own = self.forward(*inputs)  # a compiled checkpoint cannot return a rate
+            return (after.total(), None, own) if after.dropout else (*after[:2], own)
+
+        # While a CUDA graph is captured, PyTorch may refuse to save the generator's state.
+        draws = self._may_draw() or torch.compiler.is_compiling()
+        residual, update, own = checkpoint(
+            tensors, stream, at, prefix, use_reentrant=False, preserve_rng_state=draws
+        )
+        return Stream(residual, update), own
+
     def needs_full_mask(self) -> bool:
         """Whether `forward` can tell the length of the prefix only from a mask."""
         return self.weights is None or (self.block.attn.training and self.block.attn.dropout > 0)
 
-    def may_draw(self) -> bool:
+    def _may_draw(self) -> bool:
         """Whether `forward` might use random numbers."""
         block = self.block
         plain = self.weights is not None or is_plain(block, ConveyerBlock)

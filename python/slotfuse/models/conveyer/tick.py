@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from slotfuse.models.conveyer.attention import KeysValues, Placement, Prefix
 from slotfuse.models.conveyer.prepared_block import PreparedBlock
@@ -61,15 +60,8 @@ class PreparedModel:
         # torch.func has no checkpoints.
         recompute = recompute and torch.is_grad_enabled() and not in_function_transform()
         for index, block in enumerate(self.blocks):
-            inputs = stream, at, None if prefixes is None else prefixes[index]
-            if recompute:
-                # While a CUDA graph is captured, PyTorch may refuse to save the generator's state.
-                draws = block.may_draw() or torch.compiler.is_compiling()
-                stream, own = checkpoint(
-                    block.forward, *inputs, use_reentrant=False, preserve_rng_state=draws
-                )
-            else:
-                stream, own = block.forward(*inputs)
+            run = block.recomputed if recompute else block.forward
+            stream, own = run(stream, at, None if prefixes is None else prefixes[index])
             if own is not None:
                 keys_values.append(own)
         return stream, keys_values
