@@ -4,6 +4,10 @@ A row is one head of one token, held as two tiles, its halves ``a`` and ``b``::
 
     a' = a cos - b sin        b' = b cos + a sin
 
+Column j of the two tiles is one pair. If only the first `PAIRS` pairs rotate, the other features of
+the head fill the remaining columns. `_columns` says where a pair lies in its head, given
+``HEAD = (HALF, PAIRS, INTERLEAVED)``.
+
 The gradient is the same rotation with ``-sin``, so `rope` runs the forward kernel both ways. One
 launch covers the rows of q and those of k.
 """
@@ -48,14 +52,45 @@ def _locate(rows: tl.tensor, n_tokens: tl.tensor, T: tl.tensor, HEADS: tl.conste
 
 
 @triton.jit
+def _columns(cols: tl.tensor, HEAD: tl.constexpr) -> tl.tuple:
+    """The features that the columns of ``a`` hold and where they end, then the same for ``b``."""
+    HALF: tl.constexpr = HEAD[0]
+    PAIRS: tl.constexpr = HEAD[1]
+    if HEAD[2]:
+        return 2 * cols, 2 * HALF, 2 * cols + 1, 2 * HALF
+    elif PAIRS == HALF:
+        return cols, HALF, HALF + cols, 2 * HALF
+    else:
+        first, second = tl.where(cols < PAIRS, 0, PAIRS), tl.where(cols < PAIRS, PAIRS, HALF)
+        return cols + first, HALF + PAIRS, cols + second, 2 * HALF
+
+
+@triton.jit
 def _load_halves(
-    x: tl.tuple, place: tl.tuple, cols: tl.tensor, HALF: tl.constexpr, WIDE: tl.constexpr
+    x: tl.tuple, place: tl.tuple, cols: tl.tensor, HEAD: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     samples, steps, heads, real = place
     starts = x[0] + samples * x[1] + steps * x[2] + heads * x[3]
-    first = load_rows(starts, x[4], real, cols, HALF)
-    second = load_rows(starts, x[4], real, HALF + cols, 2 * HALF)
+    if HEAD[2]:  # loading every other feature would move each one by itself
+        whole = load_rows(starts, x[4], real, tl.arange(0, 2 * cols.shape[0]), 2 * HEAD[0])
+        first, second = whole.reshape(real.shape[0], cols.shape[0], 2).split()
+    else:
+        a, a_end, b, b_end = _columns(cols, HEAD)
+        first = load_rows(starts, x[4], real, a, a_end)
+        second = load_rows(starts, x[4], real, b, b_end)
     return first.to(WIDE), second.to(WIDE)
+
+
+@triton.jit
+def _load_gains(
+    weight: tl.tuple | None,
+    cols: tl.tensor,
+    HEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:
+    a, a_end, b, b_end = _columns(cols, HEAD)
+    return load_weight(weight, a, a_end, ROWS, WIDE), load_weight(weight, b, b_end, ROWS, WIDE)
 
 
 @triton.jit
@@ -66,11 +101,16 @@ def _store_halves(
     cols: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
-    HALF: tl.constexpr,
+    HEAD: tl.constexpr,
 ) -> None:
-    starts = out + rows * (2 * HALF)
-    store_rows(starts, real, cols, HALF, first)
-    store_rows(starts + HALF, real, cols, HALF, second)
+    starts = out + rows * (2 * HEAD[0])
+    if HEAD[2]:
+        whole = tl.interleave(first, second)
+        store_rows(starts, real, tl.arange(0, 2 * cols.shape[0]), 2 * HEAD[0], whole)
+    else:
+        a, a_end, b, b_end = _columns(cols, HEAD)
+        store_rows(starts, real, a, a_end, first)
+        store_rows(starts, real, b, b_end, second)
 
 
 @triton.jit
@@ -81,7 +121,7 @@ def _load_phases(
     P: tl.tensor,
     place: tl.tuple,
     cols: tl.tensor,
-    HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> tl.tuple:
     """Each row's cosines and sines. Outside the table nothing is read, and the cosines are NaN."""
@@ -90,16 +130,22 @@ def _load_phases(
         where = positions[0] + samples * positions[1] + at * positions[2]
         at = tl.load(where, mask=real, other=0).to(tl.int64)
     listed = real & (at >= 0) & (at < P)
-    cosines = load_rows(cos[0] + at * cos[1], cos[2], listed, cols, HALF).to(WIDE)
-    sines = load_rows(sin[0] + at * sin[1], sin[2], listed, cols, HALF).to(WIDE)
+    cosines = load_rows(cos[0] + at * cos[1], cos[2], listed, cols, PAIRS).to(WIDE)
+    sines = load_rows(sin[0] + at * sin[1], sin[2], listed, cols, PAIRS).to(WIDE)
     if positions is not None:
         cosines = tl.where((listed == real)[:, None], cosines, float("nan"))
     return cosines, sines
 
 
 @triton.jit
-def _rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
-    return first * cos - second * sin, second * cos + first * sin
+def _rotate(
+    first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD: tl.constexpr
+) -> tl.tuple:
+    a, b = first * cos - second * sin, second * cos + first * sin
+    if HEAD[1] < HEAD[0]:
+        turns = tl.arange(0, first.shape[1])[None, :] < HEAD[1]
+        a, b = tl.where(turns, a, first), tl.where(turns, b, second)
+    return a, b
 
 
 @triton.jit
@@ -117,7 +163,7 @@ def _forward_tile(
     SHARED: tl.constexpr,
     NORM: tl.constexpr,
     INVERSE: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -130,19 +176,19 @@ def _forward_tile(
     samples, steps, heads, real = place
     inputs: tl.tuple = ()
     for i in tl.static_range(SHARED):
-        inputs += (_load_halves(x, (samples, steps, heads + i * SPACING, real), cols, HALF, WIDE),)
-    cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)  # [R, C]
-    gain_a = load_weight(weight, cols, HALF, ROWS, WIDE)
-    gain_b = load_weight(weight, HALF + cols, 2 * HALF, ROWS, WIDE)
+        inputs += (_load_halves(x, (samples, steps, heads + i * SPACING, real), cols, HEAD, WIDE),)
+    cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HEAD[1], WIDE)  # [R, C]
+    gain_a, gain_b = _load_gains(weight, cols, HEAD, ROWS, WIDE)
+    WIDTH: tl.constexpr = 2 * HEAD[0]
     first_rows = (rows - heads) * SHARED + heads
     for i in tl.static_range(SHARED):
         a, b = inputs[i]
         if NORM:
-            halves, factor, squares, _ = sums_in_range((a, b), None, 2 * HALF, eps)
-            scale = inverse_rms(squares, factor, 2 * HALF, eps)
+            halves, factor, squares, _ = sums_in_range((a, b), None, WIDTH, eps)
+            scale = inverse_rms(squares, factor, WIDTH, eps)
             a, b = halves[0] * scale * gain_a, halves[1] * scale * gain_b
-        a, b = _rotate(a, b, cosines, -sines if INVERSE else sines)
-        _store_halves(out, first_rows + i * SPACING, real, cols, a, b, HALF)
+        a, b = _rotate(a, b, cosines, -sines if INVERSE else sines, HEAD)
+        _store_halves(out, first_rows + i * SPACING, real, cols, a, b, HEAD)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "T", "P"])
@@ -166,6 +212,8 @@ def _forward_kernel(
     NORM: tl.constexpr,
     INVERSE: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -173,15 +221,16 @@ def _forward_kernel(
     index = tl.program_id(0).to(tl.int64)
     q_tiles = tl.cdiv(n_tokens.to(tl.int64) * (H // SHARED), ROWS)
     sizes = (n_tokens, T, P)
+    HEAD: tl.constexpr = (HALF, PAIRS, INTERLEAVED)
     # fmt: off
     if H > 0:
         if index < q_tiles:
             _forward_tile(q, q_weight, q_out, index, cos, sin, positions, sizes, eps,
-                          H, SHARED, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+                          H, SHARED, NORM, INVERSE, HEAD, ROWS, COLS, WIDE)
     if G > 0:
         if index >= q_tiles:
             _forward_tile(k, k_weight, k_out, index - q_tiles, cos, sin, positions, sizes, eps,
-                          G, SHARED, NORM, INVERSE, HALF, ROWS, COLS, WIDE)
+                          G, SHARED, NORM, INVERSE, HEAD, ROWS, COLS, WIDE)
     # fmt: on
 
 
@@ -198,7 +247,7 @@ def _backward_walk(
     sizes: tl.tuple,
     eps: tl.float64,
     HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -206,32 +255,31 @@ def _backward_walk(
     """This program's share of the tiles of q, or of k, and their part of the weight's gradient."""
     n_tokens, T, P = sizes
     cols = tl.arange(0, COLS)
-    gain_a = load_weight(weight, cols, HALF, ROWS, WIDE)  # [R, C]
-    gain_b = load_weight(weight, HALF + cols, 2 * HALF, ROWS, WIDE)
+    gain_a, gain_b = _load_gains(weight, cols, HEAD, ROWS, WIDE)  # [R, C]
+    WIDTH: tl.constexpr = 2 * HEAD[0]
     d_gain_a, d_gain_b = tl.zeros((ROWS, COLS), WIDE), tl.zeros((ROWS, COLS), WIDE)
     if HEADS > 0:
         n_tiles = tl.cdiv(n_tokens.to(tl.int64) * HEADS, ROWS)
         for index in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0)):
             rows = index * ROWS + tl.arange(0, ROWS).to(tl.int64)
             place = _locate(rows, n_tokens, T, HEADS)
-            a, b = _load_halves(x, place, cols, HALF, WIDE)  # [R, C]
-            d_a, d_b = _load_halves(d_out, place, cols, HALF, WIDE)
-            cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HALF, WIDE)
-            d_a, d_b = _rotate(d_a, d_b, cosines, -sines)
+            a, b = _load_halves(x, place, cols, HEAD, WIDE)  # [R, C]
+            d_a, d_b = _load_halves(d_out, place, cols, HEAD, WIDE)
+            cosines, sines = _load_phases(cos, sin, positions, P, place, cols, HEAD[1], WIDE)
+            d_a, d_b = _rotate(d_a, d_b, cosines, -sines, HEAD)
             pull_a, pull_b = d_a * gain_a, d_b * gain_b
-            halves, factor, squares, overlap = sums_in_range(
-                (a, b), (pull_a, pull_b), 2 * HALF, eps
-            )
+            halves, factor, squares, overlap = sums_in_range((a, b), (pull_a, pull_b), WIDTH, eps)
             a, b = halves
-            scale = inverse_rms(squares, factor, 2 * HALF, eps)  # [R, 1]
+            scale = inverse_rms(squares, factor, WIDTH, eps)  # [R, 1]
             scale = tl.where(place[3][:, None], scale, 0)  # padding is 1 / 0 at eps = 0
             d_gain_a += d_a * (a * scale)
             d_gain_b += d_b * (b * scale)
-            d_a = input_gradient(a, pull_a, scale, overlap, factor, 2 * HALF)
-            d_b = input_gradient(b, pull_b, scale, overlap, factor, 2 * HALF)
-            _store_halves(d_x_out, rows, place[3], cols, d_a, d_b, HALF)
-    tl.store(partial_out + cols, sum_rows(d_gain_a), mask=cols < HALF)
-    tl.store(partial_out + HALF + cols, sum_rows(d_gain_b), mask=cols < HALF)
+            d_a = input_gradient(a, pull_a, scale, overlap, factor, WIDTH)
+            d_b = input_gradient(b, pull_b, scale, overlap, factor, WIDTH)
+            _store_halves(d_x_out, rows, place[3], cols, d_a, d_b, HEAD)
+    a_cols, a_end, b_cols, b_end = _columns(cols, HEAD)
+    tl.store(partial_out + a_cols, sum_rows(d_gain_a), mask=a_cols < a_end)
+    tl.store(partial_out + b_cols, sum_rows(d_gain_b), mask=b_cols < b_end)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "T", "P"])
@@ -255,17 +303,20 @@ def _backward_kernel(
     H: tl.constexpr,
     G: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     partial = partials_out + tl.program_id(0).to(tl.int64) * (4 * HALF)  # [2, D]
     sizes = (n_tokens, T, P)
+    HEAD: tl.constexpr = (HALF, PAIRS, INTERLEAVED)
     # fmt: off
     _backward_walk(q, d_q_rotated, q_weight, d_q_out, partial, cos, sin, positions,
-                   sizes, eps, H, HALF, ROWS, COLS, WIDE)
+                   sizes, eps, H, HEAD, ROWS, COLS, WIDE)
     _backward_walk(k, d_k_rotated, k_weight, d_k_out, partial + 2 * HALF, cos, sin, positions,
-                   sizes, eps, G, HALF, ROWS, COLS, WIDE)
+                   sizes, eps, G, HEAD, ROWS, COLS, WIDE)
     # fmt: on
 
 
@@ -312,6 +363,7 @@ def forward(
     cos: Tensor,
     sin: Tensor,
     positions: Tensor | None,
+    interleaved: bool,
     eps: float | None,
     inverse: bool,
     q_out: Tensor,
@@ -333,6 +385,8 @@ def forward(
         NORM=eps is not None,
         INVERSE=inverse,
         WIDE=triton_dtype(wide_dtype(q, k, q_weight, k_weight)),
+        PAIRS=cos.shape[1],
+        INTERLEAVED=interleaved,
         **settings,
     )
 
@@ -342,6 +396,7 @@ def backward(
     cos: Tensor,
     sin: Tensor,
     positions: Tensor | None,
+    interleaved: bool,
     eps: float,
     d_q: Tensor,
     d_k: Tensor,
@@ -364,6 +419,8 @@ def backward(
         eps,
         WIDE=triton_dtype(wide),
         maxnreg=PERSISTENT_REGISTERS,
+        PAIRS=cos.shape[1],
+        INTERLEAVED=interleaved,
         **settings,
     )
     sum_partials(partials, d_weights)

@@ -168,3 +168,34 @@ def test_tables_grown_in_inference_mode_serve_training(backend, device):
 def test_the_module_refuses_bad_settings(arguments, message):
     with pytest.raises(ValueError, match=message):
         RotaryEmbedding(*arguments)
+
+
+@both_ops
+@given(half=st.integers(1, 40), share=st.floats(0, 1), interleaved=st.booleans())
+def test_any_part_of_a_head_in_either_layout(case, half, share, interleaved, backend, device):
+    layout = {"rotary_dim": 2 * max(round(share * half), 1), "interleaved": interleaved}
+    case.check(case.inputs(device, T=3, D=2 * half, positions="one row", **layout))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_features_that_do_not_rotate_pass_through_exactly(interleaved, backend, device):
+    inputs = ROPE.inputs(device, torch.bfloat16, rotary_dim=8, interleaved=interleaved)
+    inputs["q"][..., 8] = torch.inf
+    q, _ = rope(**inputs)
+    assert torch.equal(q[..., 8:], inputs["q"][..., 8:])
+    assert q[..., :8].isfinite().all()
+
+
+@both_ops
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        *(({"rotary_dim": n}, ValueError, "even int from 2 to D=24") for n in (0, 7, 26, 0.5)),
+        ({"rotary_dim": 8}, ValueError, r"cos must have shape \[P, rotary_dim/2=4\]"),
+        ({"interleaved": "no"}, TypeError, "interleaved must be True or False"),
+        ({"positions": torch.zeros(3, 5, dtype=torch.long)}, ValueError, r"or \[1, T=5\]"),
+    ],
+)
+def test_a_wrong_layout_is_refused(case, wrong, error, message):
+    with pytest.raises(error, match=message):
+        case.op(**case.inputs("cpu") | wrong)

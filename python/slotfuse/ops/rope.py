@@ -16,7 +16,14 @@ MAX_HEAD_SIZE = 4096
 
 
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rotate each head of `q` and `k` by its token's position. With ``a, b`` its two halves::
 
@@ -26,15 +33,18 @@ def rope(
     Args:
         q: ``[B, T, H, D]``, with D even. Slices of a packed projection are read in place.
         k: ``[B, T, G, D]``.
-        cos, sin: ``[P, D/2]``, a row for each position. They get no gradient.
-        positions: ``[T]`` or ``[B, T]``, by default ``0 .. T-1``. A position outside ``0 .. P-1``
-            raises on a CPU. On a GPU or under compilation, its token comes out as NaN.
+        cos, sin: ``[P, R/2]``, a row for each position. They get no gradient.
+        positions: ``[T]``, ``[1, T]`` or ``[B, T]``, by default ``0 .. T-1``. One outside
+            ``0 .. P-1`` raises on a CPU. On a GPU or under compilation, what it rotates is NaN.
+        interleaved: whether ``a`` and ``b`` are the even and the odd features instead.
+        rotary_dim: R, an even number that is D by default. The features from R on pass through,
+            and ``a`` and ``b`` are taken from those before.
     """
     check = Arguments("rope")
-    _check(check, q, k, cos, sin, positions)
+    _check(check, q, k, cos, sin, positions, interleaved, rotary_dim)
     if takes_kernel(check.op, q, limit=_limit(check)):
-        return _rotate(q, k, cos.detach(), sin.detach(), positions, False)
-    return reference.rope(q, k, cos, sin, positions)
+        return _rotate(q, k, cos.detach(), sin.detach(), positions, interleaved, False)
+    return reference.rope(q, k, cos, sin, positions, interleaved)
 
 
 def rms_norm_rope(
@@ -47,33 +57,52 @@ def rms_norm_rope(
     *,
     positions: Tensor | None = None,
     eps: float | None = None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` of each head, then `rope`, with no rounding in between.
 
     `q_weight` and `k_weight` are ``[D]`` or None. The other arguments are those of the two ops.
     """
     check = Arguments("rms_norm_rope")
-    _check(check, q, k, cos, sin, positions)
+    _check(check, q, k, cos, sin, positions, interleaved, rotary_dim)
     check.optional("q_weight", q_weight, "D")
     check.optional("k_weight", k_weight, "D")
     eps = checked_eps(check.op, eps, q, k)
     if takes_kernel(check.op, q, limit=_limit(check)):
-        return _norm_forward(q, k, q_weight, k_weight, cos.detach(), sin.detach(), positions, eps)
-    return reference.rms_norm_rope(q, k, q_weight, k_weight, cos, sin, positions, eps)
+        cos, sin = cos.detach(), sin.detach()
+        return _norm_forward(q, k, q_weight, k_weight, cos, sin, positions, interleaved, eps)
+    return reference.rms_norm_rope(q, k, q_weight, k_weight, cos, sin, positions, interleaved, eps)
 
 
 def _check(
-    check: Arguments, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
+    check: Arguments,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool,
+    rotary_dim: int | None,
 ) -> None:
     check.tensor("q", q, "B T H D")
     check.tensor("k", k, "B T G D")
     check.at_least(2, "D")
     if check["D"] % 2:
         raise ValueError(f"{check.op}: the head size D must be even, got {check['D']}")
-    check.sizes["D/2"] = check["D"] // 2
-    check.tensor("cos", cos, "P D/2")
-    check.tensor("sin", sin, "P D/2")
-    check.optional("positions", positions, "T", "B T", dtypes=INTEGERS)
+    if not isinstance(interleaved, bool):
+        raise TypeError(f"{check.op}: interleaved must be True or False, got {interleaved!r}")
+    pairs, rotated = ("D/2", check["D"]) if rotary_dim is None else ("rotary_dim/2", rotary_dim)
+    if rotary_dim is not None and not (
+        isinstance(rotated, (int, torch.SymInt)) and 2 <= rotated <= check["D"] and rotated % 2 == 0
+    ):
+        raise ValueError(
+            f"{check.op}: rotary_dim must be an even int from 2 to D={check['D']}, got {rotated!r}"
+        )
+    check.sizes[pairs] = rotated // 2
+    check.tensor("cos", cos, f"P {pairs}")
+    check.tensor("sin", sin, f"P {pairs}")
+    check.optional("positions", positions, "T", "B T", "1 T", dtypes=INTEGERS)
     if positions is not None:
         check.at_least(1, "P")
         check.within("positions", positions, 0, check["P"] - 1)
@@ -91,19 +120,20 @@ def _limit(check: Arguments) -> str | None:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, _, cos, sin, positions, _ = inputs
+    _, _, cos, sin, positions, ctx.interleaved, _ = inputs
     ctx.save_for_backward(cos, sin, positions)
 
 
 def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> tuple[Tensor | None, ...]:
     """The transpose of a rotation is the rotation back."""
     cos, sin, positions = ctx.saved_tensors
-    q_back, k_back = _rotate(*_both(d_q, d_k), cos, sin, positions, True)
-    return None if d_q is None else q_back, None if d_k is None else k_back, *[None] * 4
+    q_back, k_back = _rotate(*_both(d_q, d_k), cos, sin, positions, ctx.interleaved, True)
+    return None if d_q is None else q_back, None if d_k is None else k_back, *[None] * 5
 
 
 def _norm_save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    *tensors, ctx.eps = inputs
+    *tensors, interleaved, eps = inputs
+    ctx.options = interleaved, eps
     ctx.save_for_backward(*tensors)
 
 
@@ -112,7 +142,7 @@ def _norm_gradients(
 ) -> tuple[Tensor | None, ...]:
     q, k, q_weight, k_weight, cos, sin, positions = ctx.saved_tensors
     d_q, d_k, d_weights = _norm_backward(
-        q, k, *_both(d_q_out, d_k_out), q_weight, k_weight, cos, sin, positions, ctx.eps
+        q, k, *_both(d_q_out, d_k_out), q_weight, k_weight, cos, sin, positions, *ctx.options
     )
     d_q_weight, d_k_weight = d_weights.unbind()
     return (
@@ -120,7 +150,7 @@ def _norm_gradients(
         None if d_k_out is None else d_k,
         None if d_q_out is None or q_weight is None else d_q_weight,
         None if d_k_out is None or k_weight is None else d_k_weight,
-        *[None] * 4,
+        *[None] * 5,
     )
 
 
@@ -134,13 +164,21 @@ def _both(d_q: Tensor | None, d_k: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @kernel_op("rope", save=_save, backward=_gradients)
 def _rotate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, inverse: bool
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool,
+    inverse: bool,
 ) -> tuple[Tensor, Tensor]:
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     if holds_data(q_out):
         from slotfuse.triton_kernels import rope
 
-        rope.forward(q, k, None, None, cos, sin, positions, None, inverse, q_out, k_out)
+        rope.forward(
+            q, k, None, None, cos, sin, positions, interleaved, None, inverse, q_out, k_out
+        )
     return q_out, k_out
 
 
@@ -153,13 +191,16 @@ def _norm_forward(
     cos: Tensor,
     sin: Tensor,
     positions: Tensor | None,
+    interleaved: bool,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     if holds_data(q_out):
         from slotfuse.triton_kernels import rope
 
-        rope.forward(q, k, q_weight, k_weight, cos, sin, positions, eps, False, q_out, k_out)
+        rope.forward(
+            q, k, q_weight, k_weight, cos, sin, positions, interleaved, eps, False, q_out, k_out
+        )
     return q_out, k_out
 
 
@@ -174,6 +215,7 @@ def _norm_backward(
     cos: Tensor,
     sin: Tensor,
     positions: Tensor | None,
+    interleaved: bool,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q` and `k`, and those of the two weights as the rows of one tensor."""
@@ -185,5 +227,5 @@ def _norm_backward(
         from slotfuse.triton_kernels import rope
 
         inputs = (q, k, d_q_out, d_k_out, q_weight, k_weight)
-        rope.backward(inputs, cos, sin, positions, eps, d_q, d_k, d_weights)
+        rope.backward(inputs, cos, sin, positions, interleaved, eps, d_q, d_k, d_weights)
     return d_q, d_k, d_weights

@@ -11,18 +11,26 @@ from slotfuse.testing.norm import normalised
 
 
 def rotated(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     batch, length = q.shape[:2]
     rows = (torch.arange(length) if positions is None else positions).expand(batch, length)
 
     def rotate(x: Tensor) -> Tensor:
-        out, half = x.clone(), x.shape[-1] // 2
+        out, width = x.clone(), rotary_dim or x.shape[-1]
+        first = slice(0, width, 2) if interleaved else slice(0, width // 2)
+        second = slice(1, width, 2) if interleaved else slice(width // 2, width)
         for b in range(batch):
             for t in range(length):
                 c, s = cos[rows[b, t]], sin[rows[b, t]]
-                out[b, t, :, :half] = x[b, t, :, :half] * c - x[b, t, :, half:] * s
-                out[b, t, :, half:] = x[b, t, :, half:] * c + x[b, t, :, :half] * s
+                out[b, t, :, first] = x[b, t, :, first] * c - x[b, t, :, second] * s
+                out[b, t, :, second] = x[b, t, :, second] * c + x[b, t, :, first] * s
         return out
 
     return rotate(q), rotate(k)
@@ -37,8 +45,10 @@ def normalised_and_rotated(
     sin: Tensor,
     positions: Tensor | None,
     eps: float,
+    **layout: Any,
 ) -> tuple[Tensor, Tensor]:
-    return rotated(normalised(q, q_weight, eps), normalised(k, k_weight, eps), cos, sin, positions)
+    q, k = normalised(q, q_weight, eps), normalised(k, k_weight, eps)
+    return rotated(q, k, cos, sin, positions, **layout)
 
 
 def make(
@@ -48,15 +58,17 @@ def make(
     G: int = 2,
     D: int = 24,
     positions: str | None = "per sample",
+    **layout: Any,
 ) -> Inputs:
-    angles = 3 * randn(T + 3, D // 2)
-    shape = {"per sample": (B, T), "shared": (T,), None: None}[positions]
+    angles = 3 * randn(T + 3, (layout.get("rotary_dim") or D) // 2)
+    shape = {"per sample": (B, T), "shared": (T,), "one row": (1, T), None: None}[positions]
     return {
         "q": randn(B, T, H, D),
         "k": randn(B, T, G, D),
         "cos": angles.cos(),
         "sin": angles.sin(),
         "positions": shape and torch.randint(T + 3, shape),
+        **layout,
     }
 
 
@@ -69,6 +81,9 @@ AWKWARD: tuple[Sizes, ...] = (
     {"D": 2, "T": 1, "positions": "shared"},
     {"D": 100, "T": 17, "H": 3, "G": 1, "positions": None},
     {"D": 72, "H": 1, "G": 5},
+    {"rotary_dim": 10, "positions": "one row"},
+    {"interleaved": True},
+    {"interleaved": True, "rotary_dim": 2, "D": 6},
     {"H": 0},
     {"T": 0, "positions": None},
 )
@@ -80,11 +95,13 @@ SHARED: dict[str, Any] = {
     "tiles": (
         {"D": 48, "H": 8, "G": 4, "T": 33, "positions": None},
         {"D": 128, "H": 32, "G": 8},
+        {"D": 128, "H": 32, "G": 8, "rotary_dim": 64},
+        {"D": 128, "H": 32, "G": 8, "interleaved": True},
         {"D": 2},
         {"D": 256},
         {"D": 4096},
     ),
-    "probes": ({"T": 37, "D": 48},),
+    "probes": ({"T": 37, "D": 48}, {"rotary_dim": 10}, {"rotary_dim": 10, "interleaved": True}),
 }
 ROPE = Case(name="rope", op=slotfuse.rope, definition=rotated, make=make, awkward=AWKWARD, **SHARED)
 NORM_ROPE = Case(
