@@ -204,7 +204,7 @@ def own_fields(config):
 def saved_with(path, name, change):
     """A tiny model, after saving it with `change` applied to the fields of its config."""
     model = tiny(name)
-    config = RECIPES[name].config(model)
+    config = model.checkpoint_config()
     change(own_fields(config))
     torch.save({"model_state": model.state_dict(), "config": config}, path)
     return model
@@ -223,8 +223,8 @@ def test_the_fields_that_the_authors_save_are_enough(name, path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_absent_field_gives_another_model(name, path):
-    recipe, harmless = RECIPES[name], " ".join(WITHOUT_EFFECT.values()).split()
-    right = own_fields(recipe.config(tiny(name)))
+    harmless = " ".join(WITHOUT_EFFECT.values()).split()
+    right = own_fields(tiny(name).checkpoint_config())
     for field in right.keys() - harmless:
         model = saved_with(path, name, lambda fields, field=field: fields.pop(field))
         try:
@@ -232,7 +232,7 @@ def test_no_absent_field_gives_another_model(name, path):
         except CheckpointError as error:
             assert field in str(error)  # noqa: PT017
         else:
-            assert own_fields(recipe.config(loaded)) == right
+            assert own_fields(loaded.checkpoint_config()) == right
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -265,7 +265,7 @@ def test_a_misnamed_field_is_refused(name, field, misnamed, path):
 @pytest.mark.parametrize("config_in", ["metadata", "config.json"])
 def test_a_safetensors_file_opens_with_its_ties(name, config_in, path):
     model = tiny(name)
-    config = json.dumps(RECIPES[name].config(model))
+    config = json.dumps(model.checkpoint_config())
     path.with_name("config.json").write_text(config if config_in == "config.json" else "{}")
     save_model(model, str(path), {"config": config} if config_in == "metadata" else None)
     loaded = type(model).from_checkpoint(path)

@@ -60,7 +60,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         config = json.loads(metadata["config"] if "config" in metadata else beside.read_bytes())
     except ValueError as error:
         raise ValueError(f"its config is not valid JSON: {error}") from error
-    return {"model_state": weights, "config": config}
+    architecture = {key: value for key, value in metadata.items() if key == "architecture"}
+    return {"model_state": weights, "config": config, **architecture}
 
 
 def _checked(file: IO[bytes]) -> IO[bytes]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,11 +13,12 @@ from slotfuse.models.cdm import CDMConfigV2, CDMConfigV3, CDMLanguageModelV2, CD
 from slotfuse.models.cdm.model import CDMLanguageModel
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
+from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.training.settings import RunSettings
 from slotfuse.training.text import VOCAB_SIZE
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model", bound=Saveable)
 
 
 class Recipe(ABC, Generic[Model]):
@@ -31,10 +32,6 @@ class Recipe(ABC, Generic[Model]):
 
     @abstractmethod
     def build(self, settings: RunSettings) -> Model: ...
-
-    @abstractmethod
-    def config(self, model: Model) -> dict[str, Any]:
-        """The ``config`` of a checkpoint, in the authors' layout."""
 
     @abstractmethod
     def logits(self, model: Model, tokens: Tensor) -> Tensor:
@@ -62,9 +59,6 @@ class _CDM(Recipe[CDMLanguageModel]):
         if settings.size == "small":
             config = replace(config, n_kv_heads=2, K=8, dropout=0.0)
         return model_class(config)
-
-    def config(self, model: CDMLanguageModel) -> dict[str, Any]:
-        return asdict(model.cfg)
 
     def logits(self, model: CDMLanguageModel, tokens: Tensor) -> Tensor:
         return model(tokens)[0]
@@ -95,9 +89,6 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
             config = replace(config, belt_size=4, front_conveyer_slots=3)
         return ConveyerDiffusionLM(config)
 
-    def config(self, model: ConveyerDiffusionLM) -> dict[str, Any]:
-        return {"model": asdict(model.cfg)}
-
     def logits(self, model: ConveyerDiffusionLM, tokens: Tensor) -> Tensor:
         return model.forward_causal_and_cache(tokens, 0)[0]
 
@@ -124,13 +115,6 @@ class _NTransformer(Recipe[NTransformersModel]):
         # At their default of 0.5 these terms drive a fresh transformer to a constant output.
         losses = PFLosses(lambda_coh=0.01, lambda_gauge=0.01)
         return NTransformersModel(lm, coupler, losses)
-
-    def config(self, model: NTransformersModel) -> dict[str, Any]:
-        return {
-            "model": asdict(model.coupler.cfg),
-            "lm": asdict(_lm(model).cfg),
-            "losses": {k: v for k, v in vars(model.losses).items() if k.startswith("lambda_")},
-        }
 
     def logits(self, model: NTransformersModel, tokens: Tensor) -> Tensor:
         return model(tokens)["logits"]

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from slotfuse.models.checkpoint import FORMAT_VERSION, Checkpoint
 from slotfuse.models.decoding import seeded
 from slotfuse.models.idle import freeze_idle_parameters
+from slotfuse.models.saving import Saveable
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.training import parallel
 from slotfuse.training.recipes import Recipe
@@ -59,7 +60,7 @@ class Run:
             model = recipe.build(self.settings) if saved is None else recipe.load(saved.path)
         # Scoring and sampling call methods other than forward, which a sharded model cannot serve.
         self._unsharded = deepcopy(model) if sharded else model
-        self.model: nn.Module = model.to(world.device).train()
+        self.model: Saveable = model.to(world.device).train()
         loss_options = recipe.loss_options(self.settings)
         if world.distributed:
             window = self.text.batch(seed=0, step=0, batch_size=1).to(world.device)
@@ -114,7 +115,7 @@ class Run:
         return {
             "format_version": FORMAT_VERSION,
             "architecture": self.recipe.name,
-            "config": {**self.recipe.config(self.model), "training": training},
+            "config": {**self.model.checkpoint_config(), "training": training},
             "model_state": parallel.whole_weights(self.model),
             "optimizer_state": {**self._frozen_state, **optimizer_state},
             "step": self.step,

@@ -1,6 +1,7 @@
 """The CDM language model."""
 
 import os
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from slotfuse.models.cdm.memory import CompetitiveDockingMemoryV3, Routing
 from slotfuse.models.cdm.network import CDMNetwork
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.decoding import Generates, Generation, Sampler, Text, vocabulary_size
+from slotfuse.models.saving import Saveable
 from slotfuse.nn.documents import check_documents, cover_padded_tail
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
@@ -32,8 +34,11 @@ class Snapshot(NamedTuple):
     winner: int  # the slot with the largest gate in the last layer
 
 
-class CDMLanguageModel(Generates, CDMNetwork):
+class CDMLanguageModel(Generates, CDMNetwork, Saveable):
     """A transformer in which every layer also reads and writes K slots of memory."""
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        return asdict(self.cfg)
 
     def forward(
         self,
@@ -140,24 +145,26 @@ class CDMLanguageModel(Generates, CDMNetwork):
 class CDMLanguageModelV2(CDMLanguageModel):
     """Version 2, whose auxiliary loss is the entropy loss."""
 
+    architecture = "cdm"
     block_class = CDMBlockV2
 
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV2":
         """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
-        return Checkpoint(path, "cdm").model(cls, CDMConfigV2)
+        return Checkpoint(path, cls.architecture).model(cls, CDMConfigV2)
 
 
 class CDMLanguageModelV3(CDMLanguageModel):
     """Version 3, which adds a learned rate for each slot and a load-balancing loss."""
 
+    architecture = "cdm-v3"
     block_class = CDMBlockV3
     cfg: CDMConfigV3
 
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "CDMLanguageModelV3":
         """The model in a checkpoint of its authors' or of `slotfuse train`, on the CPU."""
-        return Checkpoint(path, "cdm-v3").model(cls, CDMConfigV3)
+        return Checkpoint(path, cls.architecture).model(cls, CDMConfigV3)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -1,6 +1,8 @@
 """The Conveyer language model: the network with its training loss and generation."""
 
 import os
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,23 +19,29 @@ from slotfuse.models.conveyer.network import (
 )
 from slotfuse.models.conveyer.rollout import draw, longest_row, rollout_loss
 from slotfuse.models.decoding import Generates, Sampler, Text, vocabulary_size
+from slotfuse.models.saving import Saveable
 from slotfuse.nn.padding import right_padded
 from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.torch_internals import assert_on_device, in_function_transform
 
 
-class ConveyerDiffusionLM(Generates, ConveyerNetwork):
+class ConveyerDiffusionLM(Generates, ConveyerNetwork, Saveable):
     """A transformer that refines a belt of S draft tokens and commits the first at every tick.
 
     A tick is `forward_belt`, then `append_committed_token` and `shift_belt_left`. `forward` with
     targets and `generate` run many ticks faster than those can, and call them if one is replaced.
     """
 
+    architecture = "conveyer"
+
     @classmethod
     def from_checkpoint(cls, path: str | os.PathLike[str]) -> "ConveyerDiffusionLM":
         """The model in a checkpoint of its author's or of `slotfuse train`, on the CPU."""
-        return Checkpoint(path, "conveyer").model(cls, ConveyerConfig)
+        return Checkpoint(path, cls.architecture).model(cls, ConveyerConfig)
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        return {"model": asdict(self.cfg)}
 
     def forward(
         self,

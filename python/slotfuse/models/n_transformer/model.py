@@ -1,7 +1,8 @@
 """A language model with its coupler and losses."""
 
 import os
-from typing import Literal, overload
+from dataclasses import asdict
+from typing import Any, Literal, overload
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from slotfuse.models.n_transformer.generation import NTransformerDecoder
 from slotfuse.models.n_transformer.heads import over_vocabulary
 from slotfuse.models.n_transformer.language_models import hidden_and_logits, vocabulary_of
 from slotfuse.models.n_transformer.losses import PFLosses, loss_of_each_row
+from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.fusion import is_plain, is_watched
 from slotfuse.nn.loss import cross_entropy
@@ -24,8 +26,10 @@ from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
-class NTransformersModel(Generates):
+class NTransformersModel(Generates, Saveable):
     """`lm` is any module from tokens ``[B, T]`` to ``(hidden [B, T, d], logits [B, T, V])``."""
+
+    architecture = "n-transformer"
 
     def __init__(self, lm: nn.Module, coupler: NTransformerCoupler, losses: PFLosses) -> None:
         super().__init__()
@@ -39,9 +43,9 @@ class NTransformersModel(Generates):
     ) -> "NTransformersModel":
         """Load a model onto the CPU, in eval mode. `lm` receives the language model's weights.
 
-        Only a checkpoint of ``slotfuse train`` describes its language model and needs no `lm`.
+        A checkpoint describes only the transformer of ``slotfuse train``, which needs no `lm`.
         """
-        checkpoint = Checkpoint(path, "n-transformer")
+        checkpoint = Checkpoint(path, cls.architecture)
         if lm is None:
             if not checkpoint.has("lm"):
                 raise checkpoint.error("does not describe its language model: pass one as lm=")
@@ -52,6 +56,11 @@ class NTransformersModel(Generates):
         model = cls(lm, coupler, checkpoint.build(lambda: PFLosses(**weights)))
         checkpoint.load_into(model)
         return model.eval()
+
+    def checkpoint_config(self) -> dict[str, Any]:
+        weights = {name: x for name, x in vars(self.losses).items() if name.startswith("lambda_")}
+        lm = {"lm": asdict(self.lm.cfg)} if isinstance(self.lm, SmallTransformer) else {}
+        return {"model": asdict(self.coupler.cfg), **lm, "losses": weights}
 
     @overload
     def forward(
