@@ -167,6 +167,7 @@ def gpu_models():
         row(MAIN, "N-Transformer step", "B=32", FORWARD, *field_step, headline=True),
         row(MAIN, "N-Transformer sequence", "B=32 T=32", FORWARD),
         row(MAIN, "N-Transformer training", "B=32 T=128", STEP),
+        row(MAIN, "Qwen3 training", "B=4 T=1024", STEP),
     ]
 
 
@@ -284,6 +285,7 @@ def cpu_models():
         ),
         row(MAIN, "N-Transformer sequence", "B=2 T=16 d=512 vocab_size=4096", FORWARD),
         row(MAIN, "N-Transformer training", "B=2 T=32 d=128 n_layers=2 J=64", STEP),
+        row(MAIN, "Qwen3 training", "B=1 T=128 num_hidden_layers=1 vocab_size=4096", STEP),
     ]
 
 
@@ -323,6 +325,7 @@ def tiny():
     small = "vocab_size=64 d_model=32 n_heads=2 d_ff=32"
     cdm, conveyer = f"{small} n_kv_heads=1 n_layers=1", f"{small} belt_size=20"
     field = "d=32 J=16 k=4 K=3"
+    qwen = "vocab_size=64 hidden_size=32 intermediate_size=32 num_hidden_layers=1 head_dim=8"
     ops = {
         GSA: f"{heads} M=4",
         SCAN: "B=2 T=8 M=4 D=16",
@@ -350,6 +353,7 @@ def tiny():
         row(MAIN, "N-Transformer step", f"B=2 vocab_size=64 {field}", FORWARD),
         row(MAIN, "N-Transformer sequence", f"B=2 T=3 vocab_size=64 {field}", FORWARD),
         row(MAIN, "N-Transformer training", f"B=2 T=4 n_layers=1 {field}", STEP),
+        row(MAIN, "Qwen3 training", f"B=2 T=8 {qwen}", STEP),
         *untuned(GSA, f"{heads} M=4", ["B=1 packed=3 per_head=1 dtype=bfloat16"]),
         *curve(SCAN, "B=1 M=4 D=16", "T", (8, 16, 80)),
     ]

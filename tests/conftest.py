@@ -79,6 +79,14 @@ def _no_earlier_plans():
     forget_plans()
 
 
+@pytest.fixture(autouse=True)
+def _no_accelerator_left_behind():
+    """accelerate, and so `Trainer`, keeps its settings for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.fixture
 def matmul_settings():
     """``torch.backends.cuda.matmul``, whose TF32 setting is put back after the test."""

@@ -69,3 +69,10 @@ def test_gated_slot_attention_takes_half_the_memory_of_fla(B, T, H, D, M, peak_o
         torch.autograd.grad(out, inputs, d_out)
     above_inputs = counting.count.peak_bytes - sum(x.nbytes for x in (*inputs, d_out))
     assert 2 * q.nbytes < above_inputs <= peak_of_fla / 2
+
+
+def test_a_patched_qwen_takes_under_half_the_launches_and_two_thirds_of_the_memory():
+    sizes = {"num_hidden_layers": 2, "vocab_size": 8192}
+    ours, original = (count("qwen3-training", who, **sizes) for who in ("ours", "original"))
+    assert ours.total_launches < original.total_launches / 2
+    assert ours.peak_bytes < original.peak_bytes * 2 / 3

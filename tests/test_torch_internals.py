@@ -261,3 +261,13 @@ def test_no_other_source_file_uses_a_private_name_of_torch():
 
 def test_the_library_path_names_the_extension_of_torch():
     assert hasattr(ctypes.CDLL(torch_internals.library_path()), "PyInit__C")
+
+
+def test_a_module_inside_a_sharded_one_is_under_fsdp(group_of_one):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    parent = nn.Sequential(nn.Linear(1, 1))
+    assert not torch_internals.is_under_fsdp(parent[0])
+    fully_shard(parent, mesh=init_device_mesh("cpu", (1,)))
+    assert torch_internals.is_under_fsdp(parent[0])

@@ -39,6 +39,7 @@ WORKS = {
         "Conveyer training", TRAINING, {"B": 16, "T": 160, "ticks": 16, **_CONVEYER}
     ),
     "conveyer-token": Work("Conveyer generation", TOKEN, {"B": 1, "T": 32}),
+    "qwen3-training": Work("Qwen3 training", TRAINING, {"B": 4, "T": 1024}),
     "n-transformer-step": Work("N-Transformer step", FORWARD, {"B": 32, **_FIELD}, "float32"),
     "n-transformer-training": Work(
         "N-Transformer training", TRAINING, {"B": 32, "T": 128, **_FIELD}

@@ -1,11 +1,21 @@
 """What is timed. A workload has `contenders`, and makes a `Standard` and a `Trial` for a row."""
 
-from bench.workloads import cdm, conveyer, graphs, losses, n_transformer, norms, slots, unlisted
+from bench.workloads import (
+    cdm,
+    conveyer,
+    graphs,
+    losses,
+    n_transformer,
+    norms,
+    qwen,
+    slots,
+    unlisted,
+)
 from slotfuse.testing import all_cases
 
 WORKLOADS = {
     workload.name: workload
-    for family in (slots, norms, losses, graphs, cdm, conveyer, n_transformer)
+    for family in (slots, norms, losses, graphs, cdm, conveyer, n_transformer, qwen)
     for workload in family.WORKLOADS
 }
 UNLISTED = {

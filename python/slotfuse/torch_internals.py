@@ -199,3 +199,8 @@ def constant_under_compile(function: Function) -> Function:
 def library_path() -> str:
     """The file of PyTorch's own extension. Its dependencies include PyTorch's OpenMP runtime."""
     return str(torch._C.__file__)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP may free the parameters of `module` once they have been used."""
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -10,7 +10,6 @@ import peft
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
-from accelerate.state import AcceleratorState
 from cdm_samples import parametrize
 from judging import assert_close
 from loading_routes import each_route
@@ -62,8 +61,7 @@ def operators(model):
 
 @pytest.fixture
 def accelerator(request):
-    yield accelerate.Accelerator(cpu=True, mixed_precision=request.param)
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return accelerate.Accelerator(cpu=True, mixed_precision=request.param)
 
 
 @pytest.mark.parametrize("accelerator", ["no", "bf16"], indirect=True)

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from slotfuse.backend import takes_kernel
+from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.projections import PackedLinear, Projection
-from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu
+from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu, swiglu_backward
+from slotfuse.precision import product_dtype
 from slotfuse.reuse import GradientSum, linear, weight_gradient
 from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
@@ -26,16 +28,43 @@ class GatedFeedForward:
         if not isinstance(packed, PackedLinear):
             return down(swiglu(*packed(x)))[0]
         product = linear(x, packed.weight, packed.bias)
-        # The compiler decides for itself what to keep, and torch.func refuses this Function.
-        if (
-            isinstance(down, PackedLinear)
-            and down.bias is None
-            and product.requires_grad
-            and not torch.compiler.is_compiling()
-            and not (in_function_transform() or in_forward_mode())
-        ):
+        if isinstance(down, PackedLinear) and down.bias is None and _can_recompute(product):
             return down.separate(_GatedProduct.apply(product, down.weight))[0]
         return down(packed_swiglu(product, packed.widths[0]))[0]
+
+
+def gated_down(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
+    """``down(swiglu(gate, up))``. A plain `down` does not keep its input for the backward pass."""
+    if is_plain(down) and down.bias is None and _can_recompute(down.weight):  # type: ignore[arg-type]
+        weight: Any = down.weight
+        if gate.dtype == up.dtype == product_dtype(weight):
+            return _GatedPair.apply(gate, up, weight.to(gate.dtype))
+    return down(swiglu(gate, up))
+
+
+def _can_recompute(x: Tensor) -> bool:
+    """The compiler decides for itself what to keep, and torch.func refuses the Functions below."""
+    return (
+        x.requires_grad
+        and not torch.compiler.is_compiling()
+        and not (in_function_transform() or in_forward_mode())
+    )
+
+
+class _GatedPair(torch.autograd.Function):
+    """`_GatedProduct` for a gate and an up projection that lie apart."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.kernel = takes_kernel("swiglu", gate)
+        return F.linear(swiglu(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, weight = ctx.saved_tensors
+        d_gate, d_up, activated = swiglu_backward(gate, up, d_out @ weight, kernel=ctx.kernel)
+        return d_gate, d_up, weight_gradient(d_out, activated, None)
 
 
 class _GatedProduct(torch.autograd.Function):

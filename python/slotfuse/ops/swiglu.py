@@ -66,13 +66,24 @@ def packed_swiglu_backward(
     return reference.packed_backward(product, width, d_out)
 
 
+def swiglu_backward(
+    gate: Tensor, up: Tensor, d_out: Tensor, *, kernel: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `packed_swiglu_backward`: the gradients of `gate` and `up`, and the result of `swiglu`."""
+    if kernel and not torch.is_grad_enabled() and not is_batched_gradient(d_out):
+        return _backward(gate, up, d_out, True)
+    d_product, out = reference.packed_backward(torch.cat([gate, up], -1), gate.shape[-1], d_out)
+    d_gate, d_up = d_product.chunk(2, -1)
+    return d_gate, d_up, out
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs)
 
 
 def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
     gate, up = ctx.saved_tensors
-    return _backward(gate, up, d_out)
+    return _backward(gate, up, d_out, False)[:2]
 
 
 @kernel_op("swiglu", save=_save, backward=_gradients)
@@ -86,13 +97,16 @@ def _forward(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @kernel_op("swiglu_backward")
-def _backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
+def _backward(
+    gate: Tensor, up: Tensor, d_out: Tensor, with_out: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    out = gate.new_empty(d_out.shape if with_out else (0,))
     if holds_data(d_gate):
         from slotfuse.triton_kernels import swiglu as kernels
 
-        kernels.backward(gate, up, d_out, d_gate, d_up)
-    return d_gate, d_up
+        kernels.backward(gate, up, d_out, d_gate, d_up, None, out if with_out else None)
+    return d_gate, d_up, out
 
 
 def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

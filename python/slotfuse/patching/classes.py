@@ -52,7 +52,7 @@ def recipe_for(
 def swap(module: nn.Module, recipe: Recipe, attached: Mapping[str, Any]) -> None:
     """Make `module` an instance of both its class and ours."""
     vars(module).update(attached)
-    module.__class__ = _with_own_class(type(module), _patched_class(recipe))
+    module.__class__ = _with_own_class(type(module), patched_class(recipe))
 
 
 def swap_back(module: Any) -> None:
@@ -80,10 +80,13 @@ def _with_own_class(cls: type[nn.Module], new: type[nn.Module]) -> type[nn.Modul
     if own_class(cls) is cls:
         return new
     *mixins, inner = cls.__bases__
-    return type(cls.__name__, (*mixins, _with_own_class(inner, new)), dict(vars(cls)))
+    # transformers gives each subclass of a layer a wrapper around the forward that it inherits.
+    members = {name: member for name, member in vars(cls).items() if name != "forward"}
+    return type(cls.__name__, (*mixins, _with_own_class(inner, new)), members)
 
 
-def _patched_class(recipe: Recipe) -> type[nn.Module]:
+def patched_class(recipe: Recipe) -> type[nn.Module]:
+    """The subclass of both ours and theirs."""
     _MADE_HERE.add(recipe)
     # Ours comes first, so each method that is not to be replaced has to be put back in front.
     shadowed = methods_of(recipe.ours).keys() - recipe.replaced
@@ -93,7 +96,10 @@ def _patched_class(recipe: Recipe) -> type[nn.Module]:
 
 @cache
 def _combined(recipe: Recipe, kept: tuple[tuple[str, Any], ...]) -> type[nn.Module]:
-    members = {**dict(kept), "_recipe": recipe, "__module__": __name__}
+    # transformers reads the file that a model's class comes from, to see what the model supports.
+    home = recipe.theirs.__module__
+    members = {**dict(kept), "_recipe": recipe}
+    members["__module__"] = home if home.startswith("transformers.") else __name__
     return type(recipe.theirs.__name__, (Patched, recipe.ours, recipe.theirs), members)
 
 
@@ -101,7 +107,7 @@ def _empty_instance(fields: tuple[Any, ...]) -> nn.Module:
     """What pickle fills. The class that it names may have been edited since the model was saved."""
     recipe = Recipe(*fields)
     if recipe in _MADE_HERE or recipe == recipe_for(*recipe[:4]):
-        return object.__new__(_patched_class(recipe))
+        return object.__new__(patched_class(recipe))
     warnings.warn(
         f"{recipe.theirs.__name__} is not the code that was patched when this model was saved, so "
         "it is loaded unpatched; call slotfuse.unpatch and then slotfuse.patch on the model",

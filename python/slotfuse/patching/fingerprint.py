@@ -26,8 +26,8 @@ Fingerprint = dict[str, str]
 LIBRARY_CALLS = "a library function"
 """The entry of a fingerprint that stands for all that the method takes from the libraries."""
 
-_LIBRARIES = {"torch", "transformers", *sys.stdlib_module_names}
-_MODELS_IN_LIBRARIES = ("transformers.models.",)  # which are read all the same
+_LIBRARIES = {"torch", "transformers", "fla", "einops", *sys.stdlib_module_names}
+_MODELS_IN_LIBRARIES = ("transformers.models.", "fla.layers.gsa")  # which are read all the same
 # No known method comes near these. An edited one may lead into any package, or to any data.
 _LIMITS = {"functions": 40, "values": 10_000}
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
@@ -80,6 +80,7 @@ class _Search:
 
     def describe(self, value: Any) -> str:
         self._spend("values", 1)
+        value = _without_hub_wrapper(value)
         if type(value) in _LITERALS:
             return ascii(value)
         if isinstance(value, list | tuple):
@@ -203,6 +204,19 @@ def closure_of(function: Any) -> dict[str, Any]:
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+
+
+def _without_hub_wrapper(value: Any) -> Any:
+    """The function that the package `kernels` has wrapped, as it does in transformers' models.
+
+    Its wrappers only let another kernel be swapped in, and exist only where it is installed.
+    """
+    if isinstance(value, FunctionType) and _package(value) == "kernels":
+        return getattr(value, "__wrapped__", value)
+    forward = getattr(type(value), "forward", None)
+    if isinstance(forward, FunctionType) and _package(forward) == "kernels":
+        return vars(value).get("forward") or closure_of(forward).get("func", value)
+    return value
 
 
 def _package(value: Any) -> str:

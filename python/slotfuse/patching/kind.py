@@ -21,6 +21,7 @@ class Kind:
         settings: Likewise, the buffers and plain attributes.
         cost: What is slower if the module is left alone. It completes "so ...".
         probe: Given a stand-in for the module, the calls on which ``force=True`` compares it.
+            None if no small probe could show that unknown code is safe to replace.
         original: The name of the authors' class, if it is not that of ours.
         distinctive: False if `parts` and `settings` are such common names that the module is looked
             for only directly inside another kind of its family.
@@ -33,6 +34,9 @@ class Kind:
         attach: The attributes that our class needs and the original lacks.
         restore: Runs on the module once `unpatch` has given every class back.
         repairs: From each defect of the original that is gone, to the method that had it.
+        unfused: For a class that calls most of its children in any case: the names of those that
+            it would fuse, but has to call.
+        library: The package that the original is part of, if it is part of one.
     """
 
     ours: type[nn.Module]
@@ -40,7 +44,7 @@ class Kind:
     parts: str = ""
     settings: str = ""
     cost: str
-    probe: Callable[[Any], Calls]
+    probe: Callable[[Any], Calls] | None
     original: str = ""
     distinctive: bool = True
     independent: tuple[str, ...] = ()
@@ -51,6 +55,8 @@ class Kind:
     attach: Callable[[Any], Mapping[str, Any]] = lambda module: {}
     restore: Callable[[Any], object] = lambda module: None
     repairs: Mapping[str, str] = field(default_factory=dict)
+    unfused: Callable[[Any], Iterable[str]] | None = None
+    library: str = ""
 
     @property
     def name(self) -> str:

@@ -9,7 +9,15 @@ from torch import nn
 
 from slotfuse.backend import current_backend, triton_toolkit
 from slotfuse.nn.norm import RMSNorm
-from slotfuse.patching.classes import Patched, Recipe, own_class, recipe_for, swap, swap_back
+from slotfuse.patching.classes import (
+    Patched,
+    Recipe,
+    own_class,
+    patched_class,
+    recipe_for,
+    swap,
+    swap_back,
+)
 from slotfuse.patching.families import known_versions
 from slotfuse.patching.fingerprint import fingerprint
 from slotfuse.patching.probe import disagreement
@@ -20,6 +28,7 @@ from slotfuse.patching.wrappers import OutOfReachError, held_methods, put_back
 from slotfuse.torch_internals import has_hooks
 
 _ALREADY_OURS = "it already runs slotfuse's code"
+_NOT_PLAIN = "it has a hook, an adapter or code of its own, which the fused path would bypass"
 
 
 def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
@@ -50,6 +59,8 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
         objections = _objections(module, verdict, recipe, force)
         if objections:
             reasons[module] = f"{in_brief(objections)}, so {kind.cost}"
+            if kind.library and verdict.differing:
+                reasons[module] += f" (slotfuse knows no {kind.library} release with this code)"
         else:
             _give_our_methods(module, recipe, attached)
             if on_meta:
@@ -67,7 +78,10 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
         if module in fused_into_parent and has_hooks(module):
             report.called[name] = "it has a hook, which the fused path would bypass"
         for kind in found.get(module, ()):
-            if isinstance(module, kind.ours):
+            if isinstance(module, kind.ours) and kind.unfused is not None:
+                children = (f"{name}.{child}".lstrip(".") for child in kind.unfused(module))
+                report.called |= dict.fromkeys(children, _NOT_PLAIN)
+            elif isinstance(module, kind.ours):
                 fused_into_parent |= {c for n, c in module.named_children() if n not in kind.stubs}
     return report
 
@@ -106,7 +120,7 @@ def _objections(module: nn.Module, verdict: Verdict, recipe: Recipe, force: bool
 
 def _give_our_methods(module: nn.Module, recipe: Recipe, attached: Any) -> None:
     try:
-        held = held_methods(module, recipe.replaced, recipe.ours)
+        held = held_methods(module, recipe.replaced, patched_class(recipe))
     except OutOfReachError:
         held = {}  # whatever holds the original's method goes on calling it
     swap(module, recipe, attached)

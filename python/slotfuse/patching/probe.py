@@ -37,6 +37,8 @@ def disagreement(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
 
 def _compare(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
     torch.default_generator.manual_seed(0)
+    if kind.probe is None:
+        return "force does not apply to it"
     plain = _stand_in(module, kind.stubs, {})
     calls = kind.probe(plain)
     patched = copy.copy(plain)

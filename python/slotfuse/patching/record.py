@@ -20,10 +20,13 @@ def record(family: str, source: ModuleType) -> dict[str, Version]:
     classes = {name: cls for name, cls in found.items() if cls.__module__ == source.__name__}
     if not classes:
         raise ValueError(f"{source.__name__} has none of the classes {', '.join(names)}")
-    return {
-        name: {method: fingerprint(cls, method) for method in methods_of(cls)}
-        for name, cls in classes.items()
-    }
+    return {name: _version_of(cls) for name, cls in classes.items()}
+
+
+def _version_of(cls: type) -> Version:
+    """A method that a library supplies has an empty fingerprint. Only ``__call__`` needs one."""
+    found = {method: fingerprint(cls, method) for method in methods_of(cls)}
+    return {method: hashes for method, hashes in found.items() if hashes or method == "__call__"}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -34,5 +34,6 @@ def known_versions() -> dict[Kind, list[Version]]:
     for family in FAMILIES:
         releases = json.loads(record_path(family).read_text("utf-8")).values()
         for kind in kinds_of(family):
-            known[kind] = [classes[kind.name] for classes in releases if kind.name in classes]
+            versions = [classes[kind.name] for classes in releases if kind.name in classes]
+            known[kind] = [found for n, found in enumerate(versions) if found not in versions[:n]]
     return known
