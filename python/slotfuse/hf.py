@@ -1,0 +1,319 @@
+"""slotfuse's models as transformers classes. Importing this registers them with its Auto classes.
+
+One pair of classes serves every model. The model itself is the wrapper's ``model`` attribute.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from slotfuse import models
+from slotfuse.models.saving import Saveable
+from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+from slotfuse.nn.loss import cross_entropy
+from slotfuse.nn.padding import IGNORE_INDEX, right_padded
+from slotfuse.nn.terms import LossTerms
+from slotfuse.ops.arguments import INTEGERS, Arguments
+
+__all__ = ["SlotfuseConfig", "SlotfuseForCausalLM", "Trainer", "wrap"]
+
+# The term of each model's loss that is a mean over rows. The others grow with the targets.
+_MEAN_OVER_ROWS = {"cdm": "entropy", "cdm-v3": "entropy", "n-transformer": "field"}
+
+
+class SlotfuseConfig(transformers.PretrainedConfig):
+    """What ``config.json`` holds.
+
+    Attributes:
+        architecture: which model this is, such as ``"cdm"``.
+        settings: its config, in the layout of its checkpoints.
+        rollout: the fields of Conveyer's `RolloutSettings`, or None for their defaults.
+    """
+
+    model_type = "slotfuse"
+
+    def __init__(
+        self,
+        architecture: str | None = None,
+        settings: dict[str, Any] | None = None,
+        rollout: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.architecture, self.settings, self.rollout = architecture, settings or {}, rollout
+
+
+def wrap(
+    model: nn.Module, *, rollout: models.RolloutSettings | None = None
+) -> "SlotfuseForCausalLM":
+    """`model` as a transformers model that shares its weights. `rollout` sets Conveyer's loss."""
+    if not isinstance(model, Saveable):
+        raise TypeError(
+            "wrap: model must be a language model of slotfuse.models, or a patched one, "
+            f"got {type(model).__name__}"
+        )
+    if rollout is not None and not isinstance(model, models.ConveyerDiffusionLM):
+        raise ValueError(f"wrap: only Conveyer takes rollout, got a {model.architecture} model")
+    settings = model.checkpoint_config()
+    if isinstance(model, models.NTransformersModel):
+        settings |= _describe_lm(model.lm)
+    config = SlotfuseConfig(model.architecture, settings, asdict(rollout) if rollout else None)
+    wrapper = SlotfuseForCausalLM(config, wrapped=model)
+    wrapper.training = model.training
+    return wrapper
+
+
+class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """Any of slotfuse's language models. Make one with `wrap` or ``from_pretrained``.
+
+    `lm` receives the weights of an N-Transformer's language model that `config` cannot describe.
+    """
+
+    config_class = SlotfuseConfig
+    base_model_prefix = "model"
+    accepts_loss_kwargs = True  # so that a trainer passes num_items_in_batch
+
+    def __init__(
+        self, config: SlotfuseConfig, lm: nn.Module | None = None, wrapped: nn.Module | None = None
+    ) -> None:
+        super().__init__(config)
+        self.model: Any = _build(config, lm) if wrapped is None else wrapped
+        self.config.vocab_size = config.settings.get("model", config.settings)["vocab_size"]
+        self.loss_type = "ForCausalLM"  # a trainer then knows that no first label is a target
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        num_items_in_batch: Tensor | int | None = None,
+        num_rows_in_batch: float | None = None,
+        return_dict: bool | None = None,
+        **unused: Any,
+    ) -> Any:
+        """The logits, or with `labels` the loss. Position t is scored on ``labels[:, t + 1]``.
+
+        In training mode the loss is the model's own, and comes without logits. In eval mode it is
+        the cross-entropy of the logits, which come with it.
+
+        Args:
+            num_items_in_batch: the targets of all the batches whose gradients are accumulated.
+                The loss is then this batch's share.
+            num_rows_in_batch: likewise their rows, for the terms that are means over rows.
+            unused: transformers' other options, each of which must be None or False.
+        """
+        check = _checked(input_ids)
+        check.optional("labels", labels, "B T", dtypes=INTEGERS)
+        if asked := [name for name, x in unused.items() if x is not None and x is not False]:
+            raise TypeError(f"{check.op}: unsupported options: {', '.join(asked)}")
+
+        logits = loss = None
+        if labels is None or not self.training:
+            logits = _logits_of(self.model(input_ids, attention_mask=attention_mask))
+        if labels is not None:
+            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+            if logits is None:
+                terms = self._training_terms(input_ids, targets, attention_mask)
+            else:
+                terms = _evaluation_terms(logits, targets, attention_mask)
+            loss = self._share(terms, num_items_in_batch, num_rows_in_batch)
+        output = CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
+        return output.to_tuple() if return_dict is False else output
+
+    def _training_terms(self, tokens: Tensor, targets: Tensor, mask: Tensor | None) -> LossTerms:
+        rollout = self.config.rollout
+        options = {} if rollout is None else {"rollout": models.RolloutSettings(**rollout)}
+        return self.model(
+            tokens, targets=targets, attention_mask=mask, return_terms=True, **options
+        )
+
+    def _share(self, terms: LossTerms, targets: Tensor | int | None, rows: float | None) -> Tensor:
+        """This batch's part of the loss of a larger one with so many `targets` and `rows`."""
+        if targets is None:
+            return terms.loss
+        counts = dict.fromkeys(terms.terms, terms.n_targets)
+        totals: dict[str, Any] = dict.fromkeys(terms.terms, torch.as_tensor(targets).reshape(()))
+        if rows is not None and (name := _MEAN_OVER_ROWS.get(self.model.architecture)) in counts:
+            counts[name], totals[name] = terms.counts[name], rows
+        return terms._replace(counts=counts).share(totals)
+
+    def init_weights(self) -> None:
+        """Nothing is left to do, since the model has initialised and tied its own weights."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """``from_pretrained`` calls this for a module whose weights it has not found."""
+        own = module.named_parameters(recurse=False)
+        if lacking := [name for name, x in own if not getattr(x, "_is_hf_initialized", False)]:
+            owner = next(name for name, part in self.named_modules() if part is module)
+            raise ValueError(f"from_pretrained: the checkpoint lacks {owner}.{lacking[0]}")
+
+    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        args[0].use_cache = False  # the models have their own caches, and take none of these
+
+    def _sample(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        streamer: Any = None,
+        attention_mask: Tensor | None = None,
+        **unused: Any,
+    ) -> Any:
+        """The loop of ``generate``, greedy or sampling, over the model's own cached `stream`."""
+        settings, sequences = generation_config, input_ids
+        record = settings.return_dict_in_generate
+        history: dict[str, Any] = {
+            name: ()
+            for name in ("logits", "scores")
+            if record and getattr(settings, f"output_{name}")
+        }
+        processors, sampling = list(logits_processor), {"temperature": 0, "top_k": None}
+        if settings.do_sample:
+            sampling |= {"temperature": 1} | ({} if history else _take_sampling(processors))
+        prompts = right_padded(_checked(input_ids), input_ids, None, attention_mask)
+        lengths = prompts.lengths().tolist()
+
+        def process(text: Tensor, logits: Tensor) -> Tensor:
+            # The processors count from the prompts as the caller padded them.
+            text, scores = torch.cat([input_ids, text[:, max(lengths) :]], 1), logits.clone()
+            scores = transformers.LogitsProcessorList(processors)(text, scores)  # type: ignore[arg-type]
+            for name in history:
+                history[name] += (scores if name == "scores" else logits.clone(),)
+            return scores
+
+        steps = self.model.stream(
+            prompts.tokens,
+            settings.max_length - input_ids.shape[1],
+            **sampling,
+            prompt_lengths=lengths,
+            logits_processor=process if processors or history else None,
+        )
+        done, pad = torch.zeros_like(input_ids[:, 0], dtype=torch.bool), settings._pad_token_tensor
+        with closing(steps):
+            for tokens in steps:
+                tokens = tokens if pad is None else tokens.where(~done, pad)
+                sequences = torch.cat([sequences, tokens[:, None]], 1)
+                if streamer is not None:
+                    streamer.put(tokens.cpu())
+                done |= stopping_criteria(sequences, history.get("scores"))
+                if done.all():
+                    break
+        if streamer is not None:
+            streamer.end()
+        return GenerateDecoderOnlyOutput(sequences, **history) if record else sequences  # type: ignore[arg-type]
+
+
+class Trainer(transformers.Trainer):
+    """transformers' `Trainer`, which also counts the rows of the batches that it accumulates."""
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, targets = super().get_batch_samples(*args, **kwargs)
+        if targets is None or self.label_smoother or self.compute_loss_func:
+            return batches, targets
+        rows: Any = sum(_count_rows(batch) for batch in batches)
+        if self.args.average_tokens_across_devices:
+            rows = self.accelerator.gather(rows.to(self.args.device)).sum()
+        else:
+            rows = rows / max(self.args.n_gpu, 1)
+        # Not a tensor, which DataParallel would try to split.
+        return [{**batch, "num_rows_in_batch": rows.item()} for batch in batches], targets
+
+
+def _checked(input_ids: Tensor) -> Arguments:
+    check = Arguments("SlotfuseForCausalLM")
+    check.tensor("input_ids", input_ids, "B T", dtypes=INTEGERS)
+    return check
+
+
+def _take_sampling(processors: list[Any]) -> dict[str, Any]:
+    """Remove the last `processors` if the model's sampler can do their work, which is faster."""
+    warpers = {
+        "top_p": transformers.TopPLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "temperature": transformers.TemperatureLogitsWarper,
+    }
+    options = {}
+    for name, warper in warpers.items():
+        if processors and type(processors[-1]) is warper:
+            value = getattr(processors[-1], name)
+            if vars(processors[-1]) == vars(warper(value)) and value > 0:
+                options[name] = value
+                processors.pop()
+    return options
+
+
+def _logits_of(output: Any) -> Tensor:
+    """Each model returns its logits as its original does."""
+    if isinstance(output, Tensor):
+        return output
+    return output["logits"] if isinstance(output, dict) else output[0]
+
+
+def _evaluation_terms(logits: Tensor, targets: Tensor, mask: Tensor | None) -> LossTerms:
+    if mask is not None:
+        targets = targets.masked_fill(mask == 0, IGNORE_INDEX)
+    loss, count = cross_entropy(logits, targets), (targets != IGNORE_INDEX).sum()
+    return LossTerms(loss, {"cross_entropy": loss}, {"cross_entropy": count})
+
+
+def _count_rows(batch: dict[str, Tensor]) -> Tensor:
+    """The rows that hold a real token, by the rule of `slotfuse.nn.padding`."""
+    mask = batch.get("attention_mask")
+    return (batch["labels"][:, 1:] != IGNORE_INDEX if mask is None else mask != 0).any(1).sum()
+
+
+def _describe_lm(lm: nn.Module) -> dict[str, Any]:
+    """The settings of those language models that an N-Transformer's checkpoint leaves out."""
+    if isinstance(lm, models.HuggingFaceLM):
+        config: Any = lm.model.config
+        return {"transformers_lm": config.to_dict()}
+    return {"dummy_lm": True} if type(lm) is models.DummyDecoderOnlyLM else {}
+
+
+def _build_lm(settings: dict[str, Any]) -> nn.Module:
+    if "lm" in settings:
+        return SmallTransformer(SmallTransformerConfig(**settings["lm"]))
+    if "transformers_lm" in settings:
+        config = transformers.AutoConfig.for_model(**settings["transformers_lm"])
+        return models.HuggingFaceLM(transformers.AutoModelForCausalLM.from_config(config))
+    if "dummy_lm" in settings:
+        return models.DummyDecoderOnlyLM(settings["model"]["d"], settings["model"]["vocab_size"])
+    raise ValueError("SlotfuseConfig: it does not describe its language model: pass one as lm=")
+
+
+def _build(config: SlotfuseConfig, lm: nn.Module | None) -> nn.Module:
+    settings = config.settings
+    builders: dict[str | None, Callable[[], nn.Module]] = {
+        "cdm": lambda: models.CDMLanguageModelV2(models.CDMConfigV2(**settings)),
+        "cdm-v3": lambda: models.CDMLanguageModelV3(models.CDMConfigV3(**settings)),
+        "conveyer": lambda: models.ConveyerDiffusionLM(models.ConveyerConfig(**settings["model"])),
+        "n-transformer": lambda: models.NTransformersModel(
+            _build_lm(settings) if lm is None else lm,
+            models.NTransformerCoupler(models.NTCfg(**settings["model"])),
+            models.PFLosses(**settings["losses"]),
+        ),
+    }
+    if config.architecture not in builders:
+        raise ValueError(
+            f"SlotfuseConfig: architecture must be one of {list(builders)}, "
+            f"got {config.architecture!r}"
+        )
+    return builders[config.architecture]()
+
+
+transformers.AutoConfig.register(SlotfuseConfig.model_type, SlotfuseConfig, exist_ok=True)
+transformers.AutoModelForCausalLM.register(SlotfuseConfig, SlotfuseForCausalLM, exist_ok=True)
+# Label smoothing shifts the labels only for the classes that are named here.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[SlotfuseConfig.model_type] = SlotfuseForCausalLM.__name__
