@@ -67,3 +67,6 @@ class _TransformerBlock(nn.Module):
         q, k = rotary(q, k)
         normed, x = self.ffn_norm(self.out(attend(q, k, v, causal=True).flatten(2)), x)
         return x + GatedFeedForward(fuse(self.gate, self.up), fuse(self.down))(normed)
+
+
+_Block = _TransformerBlock  # its name in models that 0.1.0 pickled
