@@ -61,6 +61,9 @@ def right_padded(
         real = _up_to_last_target(targets, cu_seqlens)
         return PaddedBatch(tokens * real, targets, real, cu_seqlens, None)
 
+    if attention_mask.dtype != torch.bool:
+        # An additive mask has its zeros at the real tokens, and document numbers are no mask.
+        check.within("attention_mask", attention_mask, 0, 1)
     marked = attention_mask != 0
     real_so_far = marked.cumsum(1)
     places, lengths = torch.arange(tokens.shape[1], device=tokens.device), real_so_far[:, -1:]
