@@ -140,3 +140,24 @@ def test_function_transforms_go_through_the_loss(tokens):
     tangents = {name: torch.randn_like(x) for name, x in weights.items()}
     _, slope = torch.func.jvp(loss, (weights,), (tangents,))
     assert_close(slope, sum((expected[name] * x).sum() for name, x in tangents.items()), 1e-9)
+
+
+def test_generate_takes_tokens_that_were_added_to_any_language_model():
+    model, grown = small_model(), SMALL["vocab_size"] + 5
+    model.lm.emb, model.lm.head = nn.Embedding(grown, SMALL["d"]), nn.Linear(SMALL["d"], grown)
+    prompt = torch.tensor([[1, grown - 1]])
+    assert model.generate(prompt, 2, end_token=grown - 2).shape == (1, 4)
+    with pytest.raises(ValueError, match=f"{grown}"):
+        model.generate(prompt + 1, 2)
+
+
+def test_compiled_steps_from_one_state_draw_their_own_noise():
+    coupler = small_model(noise_eps=0.1).coupler
+    field, hidden = torch.randn(1, SMALL["J"], SMALL["k"]), torch.randn(1, SMALL["d"])
+    inputs = hidden, None, torch.zeros(1, SMALL["J"], SMALL["J"])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def twice(pattern):
+        return [coupler.pf_core(field, *inputs, pattern)[0] for _ in range(2)]
+
+    assert not torch.equal(*twice(coupler.adapter_out(hidden).detach().requires_grad_()))

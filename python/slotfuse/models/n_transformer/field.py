@@ -121,7 +121,10 @@ def drive(cfg: PFConfig, pattern: Tensor) -> Tensor:
 
 
 def _with_noise(cfg: PFConfig, x: Tensor) -> Tensor:
-    return x.add(torch.randn_like(x), alpha=cfg.noise_eps) if cfg.noise_eps else x
+    if not cfg.noise_eps:
+        return x
+    # Not `randn_like`: the compiler merges calls of it that have the same input into one draw.
+    return x.add(torch.randn(x.shape, dtype=x.dtype, device=x.device), alpha=cfg.noise_eps)
 
 
 def _add_laplacian_(total: Tensor, cfg: PFConfig, field: Tensor, adjacency: Tensor) -> Tensor:

@@ -55,6 +55,14 @@ def hidden_and_logits(output: object) -> tuple[Tensor, Tensor]:
 
 
 def vocabulary_of(lm: nn.Module, configured: int) -> int:
-    """How many tokens `lm` reads, which a transformers model can say for itself."""
+    """How many tokens `lm` reads.
+
+    A transformers model can say which embedding holds them. In any other model it is the first that
+    has at least the `configured` number of rows.
+    """
     embedding = getattr(getattr(lm, "model", None), "get_input_embeddings", None)
-    return configured if embedding is None else vocabulary_size(embedding(), configured)
+    if embedding is not None:
+        return vocabulary_size(embedding(), configured)
+    tables = (part for part in lm.modules() if isinstance(part, nn.Embedding))
+    sizes = (vocabulary_size(table, configured) for table in tables)
+    return next((size for size in sizes if size >= configured), configured)
