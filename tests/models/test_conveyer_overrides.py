@@ -1,6 +1,7 @@
 """Conveyer's loss and generation honour a public method that a user has replaced."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -81,3 +82,36 @@ def test_an_override_that_changes_nothing_gets_the_authors_arguments_and_the_sam
     assert_all_close(trained(model, *inputs), expected)
     assert torch.equal(model.generate(prompts, 4, seed=1), text)
     assert [len(lengths) for lengths in seen] == [1] * (3 + 2 + 4)
+
+
+def sliding_window(forward, x, layer_kv=None, attn_mask=None, **options):
+    if layer_kv is not None and not options["return_new_kv"]:
+        layer_kv, attn_mask = tuple(each[:, :, -2:] for each in layer_kv), None
+    return forward(x, layer_kv=layer_kv, attn_mask=attn_mask, **options)
+
+
+def centred(forward, x, **options):
+    return forward(x if options["return_new_kv"] else x - 3 * x.mean(1, keepdim=True), **options)
+
+
+@pytest.mark.parametrize("part", ["blocks.0", "blocks.0.attn"])
+@pytest.mark.parametrize("edit", [sliding_window, centred])
+def test_an_edited_block_sees_the_tokens_and_keys_of_the_public_methods(part, edit):
+    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch(1)
+    module = model.get_submodule(part)
+    module.forward = partial(edit, module.forward)
+    options = {"start_tick": 3, "prompt_lengths": torch.tensor([4])}
+    actual = trained(model, tokens, targets, RolloutSettings(ticks=3), **options)
+    assert_all_close(actual, outcome(model, lambda: plain_loss(model, tokens, targets, 3, [4], 3)))
+    expected = plain_greedy(model.double(), tokens[0, :2].tolist(), 6)
+    assert model.generate(tokens[:, :2], 6, temperature=0)[0].tolist() == expected
+
+
+def test_a_belt_pass_leaves_is_causal_to_the_blocks_own_default():
+    model, seen = small_model(), []
+    model.blocks[0].register_forward_pre_hook(
+        lambda module, inputs, options: seen.append("is_causal" in options), with_kwargs=True
+    )
+    cache = model.prefill_prefix(random_tokens(1, 3))
+    model.forward_belt(model.init_empty_belt(1, 3, model.m_init.device), cache)
+    assert seen == [True, False]

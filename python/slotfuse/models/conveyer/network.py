@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slotfuse.models.conveyer.attention import KeysValues, Placement, swap_layout
 from slotfuse.models.conveyer.config import ConveyerConfig, check_config
-from slotfuse.models.conveyer.layers import NORM_EPS, ConveyerBlock
+from slotfuse.models.conveyer.layers import NORM_EPS, ConveyerAttention, ConveyerBlock
 from slotfuse.models.conveyer.prepared_block import PreparedBlock, prepare_blocks
 from slotfuse.models.conveyer.rotary import RotaryEmbedding
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PendingShift, PrefixKVCache
@@ -262,7 +262,17 @@ def prepare(model: ConveyerNetwork, *, packed: bool) -> PreparedModel:
 
 def has_replaced_methods(model: ConveyerNetwork) -> bool:
     """Whether the loss and generation have to go through the public methods."""
-    return not all(runs_as(model, ConveyerNetwork, name) for name in _SKIPPED_METHODS)
+    methods = all(runs_as(model, ConveyerNetwork, name) for name in _SKIPPED_METHODS)
+    return not (methods and all(_attends_as_ours(block) for block in model.blocks))
+
+
+def _attends_as_ours(block: nn.Module) -> bool:
+    """Whether `block`, or the block that it wraps, is sure to follow a mask.
+
+    The loss and generation give a block more keys than its tokens may see, and hide the rest.
+    """
+    parts: Any = block.modules()
+    return any(runs_as(p, ConveyerBlock) and runs_as(p.attn, ConveyerAttention) for p in parts)
 
 
 def embed_committed(model: ConveyerNetwork, tokens: Tensor) -> Tensor:

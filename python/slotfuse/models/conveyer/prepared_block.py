@@ -89,7 +89,7 @@ class PreparedBlock:
             attn_mask=at.mask,
             layer_kv=None if prefix is None else tuple(swap_layout(*prefix)),
             return_new_kv=at.returns_keys,
-            is_causal=at.causal,
+            **({"is_causal": at.causal} if at.returns_keys else {}),  # as the author calls it
         )
         return Stream(x), None if own is None else swap_layout(*own)
 
