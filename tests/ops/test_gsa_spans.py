@@ -8,6 +8,7 @@ from test_gated_slot_attention import FROM_LOGITS, with_winners
 
 from slotfuse import use_backend
 from slotfuse.sequences import Sequences
+from slotfuse.testing import seeded_cotangents
 from slotfuse.testing.slots import GSA
 from slotfuse.triton_kernels.gsa import tiling
 from slotfuse.triton_kernels.products import arithmetic
@@ -76,6 +77,20 @@ def test_inference_gives_the_values_of_training(device):
     GSA.judge(inputs, expected | found, expected)
 
 
+@pytest.mark.usefixtures("_longest_spans")
+@pytest.mark.parametrize(("forward", "backward"), [("tf32", "ieee"), ("ieee", "tf32")])
+def test_the_tf32_setting_may_change_between_the_passes(forward, backward, matmul_settings, device):
+    def cotangents(outputs):
+        matmul_settings.fp32_precision = backward
+        return seeded_cotangents(outputs)
+
+    inputs = GSA.inputs(device, B=1, T=130, H=1, M=3)
+    matmul_settings.fp32_precision = forward
+    actual = GSA.run(inputs, cotangents=cotangents)
+    # TF32 has the digits of float16.
+    GSA.judge(GSA.cast(inputs, device, torch.float16), actual, GSA.expected(inputs))
+
+
 @given(
     batch=st.integers(0, 3000),
     length=st.integers(0, 5000),
@@ -85,7 +100,7 @@ def test_inference_gives_the_values_of_training(device):
 )
 def test_the_saved_states_have_room_for_every_span(batch, length, packed, groups, dtype):
     math = arithmetic(dtype, torch.float32)
-    sizes = tiling.Sizes(1, groups, 16, 64, 64, 1, True, torch.float32, math)
+    sizes = tiling.Sizes(1, groups, 16, 64, 64, 1, True, dtype, torch.float32, math)
     cut = tiling.cut_for(sizes)
     for rows in (batch, 1 + batch % 8):
         offsets = torch.empty(packed + 1) if packed else None

@@ -94,6 +94,7 @@ class Call:
             *map(int, (log_keep.shape[-1], k.shape[3], v.shape[3])),
             groups if log_keep.ndim == 4 else 1,
             read_before_write,
+            q.dtype,
             wide,
             arithmetic(q.dtype, wide),
         )

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     Dv: int
     gate_sets: int  # 1 or G
     read_before_write: bool
+    activations: torch.dtype
     wide: torch.dtype
     math: Arithmetic
 
@@ -107,8 +108,11 @@ def _wanted_spans(sizes: Sizes, cut: Cut) -> int:
 
 
 def _longest_span(sizes: Sizes) -> int:
-    """Rounding errors in the gates' gradients grow along a span, and float32 allows fewer."""
-    return 128 if sizes.math.precision == "tf32x3" else 256
+    """Rounding errors in the gates' gradients grow along a span, and float32 allows fewer.
+
+    Both passes must cut the same spans. So this ignores the TF32 setting, which can change.
+    """
+    return 128 if sizes.activations == sizes.wide == torch.float32 else 256
 
 
 def span_length(sequences: Sequences, sizes: Sizes, cut: Cut) -> int:
