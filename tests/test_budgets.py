@@ -30,6 +30,7 @@ BUDGETS = [
     Budget("cdm-token", {"sampled": True}, launches=80),
     Budget("cdm-token", {"contender": "patched"}, launches=80),
     Budget("conveyer-token", {}, launches=105),
+    Budget("conveyer-token", {"sampled": True}, launches=105),
     Budget("n-transformer-step", {}, launches=60),
     Budget("n-transformer-step", {"B": 8}, launches=60),
     Budget("n-transformer-step", {"contender": "patched"}, launches=60),

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from judging import assert_close
 from parity import LoRA, recorded
+from serving_samples import logits_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -200,3 +201,12 @@ def test_bad_clamps_are_refused(tokens, mask, message):
     clamp = {"clamp_tokens": torch.tensor(tokens), "clamp_mask": mask and torch.tensor(mask)}
     with pytest.raises(ValueError, match=message):
         small_model().generate(random_tokens(1, 3), 2, **clamp)
+
+
+def test_a_block_of_full_width(device):
+    """On a CPU, matrices of this size take another library."""
+    model = small_model(d_model=512, d_ff=256, n_layers=1).to(device)
+    prompt = random_tokens(1, 1, device=device)
+    belt = model.init_empty_belt(1, 1, device, deterministic=True)
+    expected = model.forward_belt(belt, model.prefill_prefix(prompt)).slot0_logits
+    assert_close(logits_of(model, prompt, 1)[0], expected)

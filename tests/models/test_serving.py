@@ -157,6 +157,7 @@ OTHER_PATHS = {
     "conveyer by modules": lambda: with_parametrized_block(conveyer),
     "llama": lambda: around("llama"),
     "a sliding window": lambda: around("mistral", sliding_window=4),
+    "a recurrent state": lambda: around("mamba"),
     "a language model without a cache": n_transformer,
     "a language model with a window": with_small_transformer,
 }

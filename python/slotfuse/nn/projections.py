@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -131,21 +132,28 @@ def are_alike(blocks: Sequence[nn.Module]) -> bool:
 
 
 def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """``F.linear`` with these weights for the steps of generation, without a derivative.
+    """``F.linear`` with these weights for generation, without a derivative."""
+    linear = onednn_linear if _gains_from_onednn(weight) else F.linear
+    return lambda x: linear(x, weight, bias)
 
-    On an AMD EPYC, one row through all of CDM's matrices took 7.0 ms by oneDNN against 10.3, and
-    32 rows 20 against 35. A call costs more though, which a small matrix does not win back.
-    """
-    onednn = torch.backends.mkldnn
-    if (
+
+def for_few_rows(projection: Projection) -> Any:
+    """`projection` by `linear_for_few_rows`, where that makes a difference."""
+    if not (isinstance(projection, PackedLinear) and _gains_from_onednn(projection.weight)):
+        return projection
+    return lambda x: projection.separate(onednn_linear(x, projection.weight, projection.bias))
+
+
+def _gains_from_onednn(weight: Tensor) -> bool:
+    """On an AMD EPYC, one row through all of CDM's matrices took 7.0 ms against 10.3, and 32 rows
+    20 against 35. A call costs more though, which a small matrix does not win back."""
+    return (
         weight.numel() >= 2**17
         and can_read(weight)
         and weight.dtype == product_dtype(weight) == torch.float32
-        and onednn.is_available()
-        and onednn.enabled
-    ):
-        return lambda x: onednn_linear(x, weight, bias)
-    return lambda x: F.linear(x, weight, bias)
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def fuse(*layers: nn.Linear) -> Projection:

@@ -53,7 +53,7 @@ def _attend_and_store(
 ) -> Tensor:
     groups, room = keys.shape[2], min(keys.shape[1], tables[0].shape[0])
 
-    def rotated(place: Tensor | int) -> list[Tensor]:
+    def rotated(place: Tensor | int) -> tuple[Tensor, ...]:
         cos, sin = (_cast(table[place], v.dtype) for table in tables)
         first, second = q_and_k.chunk(2, -1)
         a, b = first * cos, second * cos

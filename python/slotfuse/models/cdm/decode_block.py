@@ -12,7 +12,7 @@ from slotfuse.models.cdm.prepared import PreparedBlock
 from slotfuse.nn.cache import KVCache
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.pre_norm import Stream
-from slotfuse.nn.projections import PackedLinear, linear_for_few_rows
+from slotfuse.nn.projections import linear_for_few_rows
 from slotfuse.ops.decode_step import decode_step
 from slotfuse.ops.swiglu import packed_swiglu
 from slotfuse.precision import product_dtype, wide_dtype
@@ -30,11 +30,11 @@ class DecodeBlock:
         self, layer: Any, cache: KVCache, slots: Tensor, positions: Tensor, frozen: Tensor
     ) -> None:
         block, folded, feed_forward = layer.block, layer.folded, layer.feed_forward
-        products = folded.inputs, PackedLinear(folded.output, None, [len(folded.output)])
-        products += feed_forward.gate_and_up, feed_forward.down
-        self.inputs, self.output, self.gate_and_up, self.down = (
-            linear_for_few_rows(packed.weight, packed.bias) for packed in products
+        self.inputs, self.gate_and_up, self.down = (
+            linear_for_few_rows(packed.weight, packed.bias)
+            for packed in (folded.inputs, feed_forward.gate_and_up, feed_forward.down)
         )
+        self.output = linear_for_few_rows(folded.output, None)
         self.norms = (None, folded.eps), (block.norm_ff.weight, block.norm_ff.eps)
         widths, rope = folded.inputs.widths, block.self_attn.rope
         self.widths = [sum(widths[:6]), *widths[6:], len(folded.inputs.weight) - sum(widths)]

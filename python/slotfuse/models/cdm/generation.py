@@ -10,12 +10,13 @@ from slotfuse.models.cdm.attention import LayerState
 from slotfuse.models.cdm.block import can_use_cache
 from slotfuse.models.cdm.decode_block import DecodeBlock, can_decode
 from slotfuse.models.cdm.network import CDMNetwork
-from slotfuse.models.cdm.prepared import prepare
+from slotfuse.models.cdm.prepared import PreparedBlock, prepare
 from slotfuse.models.decoding import Decoder, Text, Workspace
 from slotfuse.nn.cache import KVCache, capacity_for
+from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_watched
 from slotfuse.nn.pre_norm import Stream, normalize
-from slotfuse.nn.projections import PackedLinear, fuse, linear_for_few_rows
+from slotfuse.nn.projections import for_few_rows, fuse
 from slotfuse.precision import product_dtype
 
 Step = tuple[Tensor, list[Tensor]]
@@ -55,9 +56,11 @@ class CDMDecoder(Decoder):
             and not (self.call_model or self.hooked)
             and all(can_use_cache(block, length) for block in blocks)
         )
-        self.blocks, self.head = workspace.hold(
-            (prepare(blocks) if self.cached else [], fuse(model.head))
-        )
+        # Preparing them all at once saves a GPU launches, and costs a CPU fresh memory.
+        groups = [blocks] if workspace.capture else [[block] for block in blocks]
+        prepared = [layer for group in groups for layer in prepare(group)] if self.cached else []
+        self.blocks, head = workspace.hold((prepared, fuse(model.head)))
+        self.head = for_few_rows(head)
         if self.cached:
             self.fused = all(map(can_decode, self.blocks))
             self._restore(saved)
@@ -138,7 +141,9 @@ class CDMDecoder(Decoder):
         """`where` holds the remaining fields of a `LayerState`."""
         stream, gates = Stream(self.model.embed(tokens)), []
         for layer, cache, slots in zip(self.blocks, caches, self.slots, strict=True):
-            stream, routing = layer.forward(stream, state=LayerState(cache, slots, *where))
+            stream, routing = _for_few_rows(layer).forward(
+                stream, state=LayerState(cache, slots, *where)
+            )
             gates.append(routing[0])
         return stream, gates
 
@@ -154,7 +159,7 @@ class CDMDecoder(Decoder):
             stream, gates = self._run_blocks(self.newest, caches, *where)
         self.positions += 1
         hidden = stream.normalize(self.model.norm)[0].view(len(self.text), 1, -1)
-        return self._logits(hidden)[:, 0], gates
+        return self.head(hidden)[0][:, 0], gates
 
     def _whole_pass(self) -> Tensor:
         text, lengths = self.text, self.text.lengths()
@@ -180,17 +185,20 @@ class CDMDecoder(Decoder):
         stream, routings = self.model.run_blocks(window)
         x, rows = stream.total(), torch.arange(len(window), device=window.device)
         if self.hooked:
-            logits = self._logits(normalize(self.model.norm, x))[rows, newest]
+            logits = self.head(normalize(self.model.norm, x))[0][rows, newest]
         else:
-            logits = self._logits(normalize(self.model.norm, x[rows, newest][:, None]))[:, 0]
+            logits = self.head(normalize(self.model.norm, x[rows, newest][:, None]))[0][:, 0]
         return logits, [routing[0] for routing in routings]
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        head = self.head
-        if isinstance(head, PackedLinear):
-            return head.separate(linear_for_few_rows(head.weight, head.bias)(hidden))[0]
-        return head(hidden)[0]
 
     def _record(self, gates: list[Tensor], place: int) -> None:
         if self.gates is not None:
             self.gates.append(torch.stack([layer[0, place] for layer in gates]))
+
+
+def _for_few_rows(layer: PreparedBlock) -> PreparedBlock:
+    folded, ffn = layer.folded, layer.feed_forward
+    return PreparedBlock(
+        layer.block,
+        folded and folded._replace(inputs=for_few_rows(folded.inputs)),
+        ffn and GatedFeedForward(for_few_rows(ffn.gate_and_up), for_few_rows(ffn.down)),
+    )

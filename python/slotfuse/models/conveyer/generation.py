@@ -20,10 +20,12 @@ from slotfuse.models.conveyer.network import (
     prepare,
     shift,
 )
+from slotfuse.models.conveyer.prepared_block import BlockWeights
 from slotfuse.models.conveyer.rotary import rotate
 from slotfuse.models.conveyer.state import BeltState, PrefixKVCache
 from slotfuse.models.decoding import Decoder, Text, Workspace, context_length
 from slotfuse.nn.cache import KVCache, capacity_for
+from slotfuse.nn.projections import for_few_rows
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.precision import product_dtype
 
@@ -73,6 +75,9 @@ class FusedDecoder(BeltDecoder):
         # How far the committed token and each slot stand from the end of the prefix.
         ahead = F.pad(self.offsets + 1, (1, 0))
         self.prepared, self.ahead = workspace.hold((prepare(model, packed=True), ahead))
+        self.prepared.lm_head = for_few_rows(self.prepared.lm_head)
+        for block in self.prepared.blocks:
+            block.weights = block.weights and BlockWeights(*map(for_few_rows, block.weights))
         self.in_place = all(block.weights is not None for block in self.prepared.blocks)
 
         self.means = torch.stack(model.spawn_raw_dough(1, 1, text.device, deterministic=True))
@@ -174,8 +179,9 @@ class FusedDecoder(BeltDecoder):
         if longest == 0:
             _, own = causal_pass(self.model, self.prepared, tokens)
         else:
-            causal = tokens.new_ones(count, count, dtype=torch.bool).tril()
-            at = Placement(*self.phases[:, places], _mask_behind(before, longest, causal))
+            causal = tokens.new_ones(1, 1, count, longest + count, dtype=torch.bool).tril(longest)
+            cos, sin = self.phases[:, places]
+            at = Placement(cos, sin, causal, prefix_length=before[:, 0])
             prefixes = self._layers(self.cache[:, rows, :longest])
             _, own = self.prepared.encode(embed_committed(self.model, tokens), at, prefixes)
         self.cache[:, text.column(rows), places] = _side_by_side(own).to(self.cache.dtype)
@@ -189,13 +195,14 @@ class FusedDecoder(BeltDecoder):
 
         prefixes: list[KeysValues] | list[CachedPrefix]
         if self.in_place:
-            mask = self.mask
+            at = Placement(cos, sin, self.mask)
             prefixes = [CachedPrefix(*kv, self.lengths[:, 0]) for kv in self._layers(self.cache)]
         else:  # a block that is called as a module joins its own keys to a copy of the prefix
             visible = capacity if self.workspace.capture else max(*self.known, 1)
-            mask = _mask_behind(self.lengths, visible, self.mask[:, capacity:])
+            mask = self.mask[None, None, :, capacity - visible :]
+            at = Placement(cos, sin, mask, prefix_length=self.lengths[:, 0])
             prefixes = self._layers(self.cache[:, :, :visible])
-        out, own, _ = self.prepared.tick(x, m, Placement(cos, sin, mask), prefixes)
+        out, own, _ = self.prepared.tick(x, m, at, prefixes)
 
         k, v = _side_by_side([KeysValues(k[:, :1], v[:, :1]) for k, v in own])
         if self.in_place:
@@ -214,13 +221,6 @@ def _side_by_side(layers: list[KeysValues]) -> Tensor:
     """``[2, B, T, layers * H, D]``, in one copy."""
     keys, values = zip(*layers, strict=True)
     return torch.cat([*keys, *values], 2).unflatten(2, (2, -1)).movedim(2, 0)
-
-
-def _mask_behind(lengths: Tensor, room: int, own: Tensor) -> Tensor:
-    """``[B, 1, T, room + T]``: tokens see `lengths` of the prefix, and each other as `own` says."""
-    prefix = torch.arange(room, device=lengths.device) < lengths[..., None]
-    batch, tokens = len(lengths), len(own)
-    return torch.cat([prefix.expand(-1, tokens, -1), own.expand(batch, -1, -1)], -1)[:, None]
 
 
 class MethodDecoder(BeltDecoder):

@@ -1,5 +1,6 @@
 """A conversation that is carried from one call to the next."""
 
+import inspect
 import weakref
 from collections.abc import Generator, Hashable
 from typing import Any
@@ -32,9 +33,9 @@ class Cache:
         """The text that a call of `model` continues. A stream that is still open ends here."""
         if self._model() is not model:
             raise ValueError("generate: cache was made by another model's new_cache()")
-        turn = self._turn and self._turn()
+        turn = None if self._turn is None else self._turn()
         if turn is not None:
-            if turn.gi_running:  # type: ignore[attr-defined]
+            if inspect.getgeneratorstate(turn) == inspect.GEN_RUNNING:
                 raise RuntimeError("generate: cache is in use by a call that has not returned")
             turn.close()
         return self._rows

@@ -132,7 +132,7 @@ def release(model: nn.Module) -> None:
         _idle.pop(model, None)
 
 
-def description(model: nn.Module) -> Hashable:
+def description(model: nn.Module) -> tuple[Any, ...]:
     """All that a step of `model` may depend on, but for the values inside its tensors."""
     return tuple([(type(module), _describe(vars(module), 4)) for module in model.modules()])
 

@@ -160,11 +160,17 @@ class _HuggingFaceReader:
     def _cache_up_to(self, columns: int) -> Any:
         """The cache of the text's first `columns`, or None if they have to be encoded again."""
         text, past = self.text, self.past
-        if past is None or (past.columns, past.padding) == (columns, text.padding):
-            return past and past.cache
+        if past is None:
+            return None
+        layers = getattr(past.cache, "layers", ())
+        kinds = {type(layer).__name__ for layer in layers}
+        if (past.columns, past.padding) == (columns, text.padding):
+            # A recurrent state may go on only a token at a time, and misread a whole text's mask.
+            attends = bool(kinds) and kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+            is_plain_step = columns == text.end - 1 and not any(text.padding)
+            return past.cache if attends or is_plain_step else None
         # A new turn has moved the rows. Only plain keys and values are known to move with them.
-        layers = getattr(past.cache, "layers", None)
-        if not layers or any(type(layer).__name__ != "DynamicLayer" for layer in layers):
+        if kinds != {"DynamicLayer"}:
             return None
         shifts = text.column(past.padding) - text.column(text.padding)
         places = (shifts + torch.arange(columns, device=text.device)).clamp_min(0)[:, None, :, None]
