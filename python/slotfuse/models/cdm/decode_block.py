@@ -27,7 +27,7 @@ class DecodeBlock:
     """
 
     def __init__(
-        self, layer: Any, cache: KVCache, slots: Tensor, positions: Tensor, frozen: Tensor
+        self, layer: Any, cache: KVCache, slots: Tensor, positions: Tensor, frozen: Tensor | None
     ) -> None:
         block, folded, feed_forward = layer.block, layer.folded, layer.feed_forward
         self.inputs, self.gate_and_up, self.down = (
@@ -58,7 +58,9 @@ class DecodeBlock:
             qkv.view(self.heads), route_logits, eta_logits, *self.state, **self.options
         )
         h, x = self._norm(Stream(x, self.output(mixed.flatten(1))), *self.norms[1])
-        return Stream(x, self.down(self._swiglu(self.gate_and_up(h)))[:, : self.d_model]), gates
+        return Stream(
+            x, self.down(self._swiglu(self.gate_and_up(h))).narrow(1, 0, self.d_model)
+        ), gates
 
     def _norm(self, stream: Stream, weight: Tensor | None, eps: float | None) -> tuple[Tensor, ...]:
         if not self.unchecked:
@@ -69,7 +71,7 @@ class DecodeBlock:
     def _swiglu(self, product: Tensor) -> Tensor:
         if not self.unchecked:
             return packed_swiglu(product, self.d_ff)
-        return F.silu(product[:, : self.d_ff]).mul_(product[:, self.d_ff : 2 * self.d_ff])
+        return F.silu(product.narrow(1, 0, self.d_ff)).mul_(product.narrow(1, self.d_ff, self.d_ff))
 
 
 def can_decode(layer: PreparedBlock) -> bool:

@@ -114,8 +114,10 @@ class CDMDecoder(Decoder):
         self.slots = [buffer(("slots", i), x.shape, x.dtype).copy_(x) for i, x in enumerate(slots)]
 
     def _bind_blocks(self) -> None:
+        # A graph also serves later calls, which may have end tokens.
+        frozen = self.ended if self.workspace.capture or self.text.ended is not None else None
         states = zip(self.blocks, self.caches, self.slots, strict=True) if self.fused else ()
-        self.decode_blocks = [DecodeBlock(*x, self.positions[:, 0], self.ended) for x in states]
+        self.decode_blocks = [DecodeBlock(*x, self.positions[:, 0], frozen) for x in states]
 
     def _visible(self, length: int) -> int:
         """How many places of a cache a step reads. A graph cannot follow the text's `length`."""

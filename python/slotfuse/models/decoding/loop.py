@@ -149,7 +149,8 @@ class Generation:
             workspace.generator = self.generator
             with modes.entered(), as_global(self._stand_in):
                 self.decoder.start(workspace, cache and cache.take_saved(conditions))
-            between_looks = 1 if streaming or text.tokens.is_cpu else _STEPS_BETWEEN_LOOKS
+            looks_always = streaming or (text.tokens.is_cpu and text.ended is not None)
+            between_looks = 1 if looks_always else _STEPS_BETWEEN_LOOKS
             with suppress(GeneratorExit):  # a stream that is abandoned has simply ended
                 going = True
                 while going:
