@@ -226,3 +226,10 @@ def test_the_n_transformer_draws_from_the_logits_of_a_whole_pass(build, monkeypa
         text = torch.cat([prompts[row, :length], found[:, row].argmax(-1)])
         expected = [model(text[None, : length + step])["logits"][0, -1] for step in range(7)]
         assert_close(found[:, row], torch.stack(expected), 1e-5)
+
+
+def test_a_hook_changes_none_of_the_draws_of_a_seed(model, device):
+    prompts = tokens(2, 3, device=device)
+    expected = model.generate(prompts, 6, 9.0, seed=0)
+    next(model.children()).register_forward_hook(lambda *_: None)
+    assert torch.equal(model.generate(prompts, 6, 9.0, seed=0), expected)

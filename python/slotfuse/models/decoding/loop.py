@@ -146,7 +146,8 @@ class Generation:
             conditions = cache and (described, modes.key, checksums(model))
         call = len(text), modes.key, self.decoder.variant
         with borrowed(model, described, call, text.device, modes.capture) as workspace:
-            workspace.generator = self.generator
+            # While it stands in for the global generator, its state is there.
+            workspace.generator = self.generator if self._stand_in is None else None
             with modes.entered(), as_global(self._stand_in):
                 self.decoder.start(workspace, cache and cache.take_saved(conditions))
             looks_always = streaming or (text.tokens.is_cpu and text.ended is not None)
