@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from slotfuse import logit_chunks
-from slotfuse.logit_chunks import Call, Gradients
+from slotfuse.logit_chunks import LossCall, LossGradients
 from slotfuse.triton_kernels.launch import ceil_div, launch, padded, row_view, triton_dtype, view
 from slotfuse.triton_kernels.rows import load_rows, store_rows
 from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
@@ -180,7 +180,7 @@ def _copy_tiles() -> RowTiles:
     return RowTiles(elements=2048, warps=4)
 
 
-def forward(call: Call, loss: Tensor, factor: Tensor, gradients: Gradients) -> None:
+def forward(call: LossCall, loss: Tensor, factor: Tensor, gradients: LossGradients) -> None:
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
     hidden, weight, bias, targets, ignore_index, mean, dtype = call
     targets = targets.reshape(-1)

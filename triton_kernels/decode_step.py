@@ -19,7 +19,7 @@ from slotfuse.triton_kernels.tuning import RowTiles, tile_rule
 
 
 @dataclass(frozen=True, eq=False)
-class Settings(Constants):
+class DecodeSettings(Constants):
     """The sizes of a call, and in lower case those of its tiles."""
 
     H: int
@@ -177,11 +177,11 @@ def _tiles() -> RowTiles:
 
 
 @cache
-def _settings(heads: int, slots_shape: tuple[int, ...], elements: int, wide: Any) -> Settings:
+def _settings(heads: int, slots_shape: tuple[int, ...], elements: int, wide: Any) -> DecodeSettings:
     slots, groups, size = slots_shape
     width, covered = triton.next_power_of_2(size), triton.next_power_of_2(slots)
     step = max(elements // width, 1)
-    return Settings(heads, groups, size, slots, width, covered, step, triton_dtype(wide))
+    return DecodeSettings(heads, groups, size, slots, width, covered, step, triton_dtype(wide))
 
 
 def step(qkv: Tensor, attention: tuple[Any, ...], memory: tuple[Any, ...], out: Tensor) -> None:

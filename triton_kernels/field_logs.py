@@ -140,15 +140,15 @@ def _graph_kernel(
     tl.store(logs_out + 2 * graph + 1, tl.abs(tl.load(scale).to(WIDE)) * excess * excess)
 
 
-class Tiles(NamedTuple):
+class LogTiles(NamedTuple):
     rows: int
     cols: int
     warps: int
 
 
 @tile_rule("field_logs", rows=(16, 32, 64), cols=(32, 64, 128), warps=(2, 4, 8))
-def _tiles() -> Tiles:
-    return Tiles(rows=16, cols=64, warps=4)
+def _tiles() -> LogTiles:
+    return LogTiles(rows=16, cols=64, warps=4)
 
 
 def forward(

@@ -26,7 +26,7 @@ from slotfuse.triton_kernels.tuning import FORGET_PLANS, tile_rule
 
 
 @dataclass(frozen=True, eq=False)
-class Settings(Constants):
+class PrefixSettings(Constants):
     """The sizes of a call, and in lower case those of its tiles."""
 
     H: int
@@ -330,7 +330,7 @@ def _backward_kernel(
             _add_to_tile(head_matrix(d_values, sample, 0, head), rows, prefix[2], d_v, S.D)
 
 
-class Tiles(NamedTuple):
+class PrefixTiles(NamedTuple):
     block: int
     step: int
     warps: int
@@ -342,13 +342,13 @@ _CANDIDATES = {"block": (16, 32), "step": (16, 32, 64), "warps": (1, 2, 4), "sta
 
 
 @tile_rule("prefix_attention forward", **_CANDIDATES)
-def _forward_tiles(head_bytes: int) -> Tiles:
-    return Tiles(32, 64, 4, 2) if head_bytes <= 128 else Tiles(16, 16, 2, 1)
+def _forward_tiles(head_bytes: int) -> PrefixTiles:
+    return PrefixTiles(32, 64, 4, 2) if head_bytes <= 128 else PrefixTiles(16, 16, 2, 1)
 
 
 @tile_rule("prefix_attention backward", **_CANDIDATES)
-def _backward_tiles(head_bytes: int) -> Tiles:
-    return Tiles(32, 32, 2, 2) if head_bytes <= 128 else Tiles(16, 16, 2, 1)
+def _backward_tiles(head_bytes: int) -> PrefixTiles:
+    return PrefixTiles(32, 32, 2, 2) if head_bytes <= 128 else PrefixTiles(16, 16, 2, 1)
 
 
 # No decay is involved, so float16 has the range for this, as it has in FlashAttention.
@@ -359,7 +359,7 @@ _FLOAT16 = Arithmetic(tl.float16, tl.float32, "ieee", rounds=True)
 def _settings(rule: Any, heads: int, size: int, math: Arithmetic) -> tuple[int, dict[str, Any]]:
     half = padded(size // 2, 16)
     tiles = rule(2 * half * math.operand.primitive_bitwidth // 8)
-    settings = Settings(heads, size, half, tiles.block, tiles.step, math)
+    settings = PrefixSettings(heads, size, half, tiles.block, tiles.step, math)
     return tiles.block, {"S": settings, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
 

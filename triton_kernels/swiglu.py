@@ -70,16 +70,16 @@ def _backward_kernel(
             store_tile(d_padding_out, rows, n_rows, start + cols, PADDING, zeros)
 
 
-class Tiles(NamedTuple):
+class SwigluTiles(NamedTuple):
     elements: int
     columns: int
     warps: int
 
 
 @tile_rule("swiglu", elements=(512, 1024, 2048, 4096), columns=(64, 128, 512), warps=(2, 4, 8))
-def _tiles(width: int) -> Tiles:
+def _tiles(width: int) -> SwigluTiles:
     """Tiles are as wide as they can be without hanging over the end of a row."""
-    return Tiles(elements=1024, columns=min(max(width & -width, 128), 512), warps=4)
+    return SwigluTiles(elements=1024, columns=min(max(width & -width, 128), 512), warps=4)
 
 
 def _run(kernel: Any, gate: Tensor, up: Tensor, *rest: Tensor | None, **constants: int) -> None:

@@ -16,7 +16,7 @@ R = TypeVar("R")
 _SIDE_STREAM_LOCK = threading.RLock()
 
 
-class _Recording(NamedTuple):
+class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: Any
@@ -40,7 +40,7 @@ class CapturedStep(Generic[R]):
         self._step = step
         self._device = device
         self._warmup = warmup
-        self._recording: _Recording | None = None
+        self._recording: _Capture | None = None
 
     def __call__(self, *inputs: Tensor) -> R:
         if self._device.type != "cuda":
@@ -55,7 +55,7 @@ class CapturedStep(Generic[R]):
                 buffers = [given.clone() for given in inputs]
                 with capturing() as graph:
                     result = self._step(*buffers)
-                self._recording = _Recording(graph, buffers, result)
+                self._recording = _Capture(graph, buffers, result)
             for buffer, given in zip(self._recording.inputs, inputs, strict=True):
                 if (given.shape, given.dtype) != (buffer.shape, buffer.dtype):
                     raise ValueError(

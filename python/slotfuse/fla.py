@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
-from slotfuse.ops.sequences import check_sequences, check_state_pair
+from slotfuse.ops.scan_arguments import check_sequences, check_state_pair
 from slotfuse.precision import wide_dtype
 
 __all__ = ["chunk_gsa", "fused_recurrent_gsa"]

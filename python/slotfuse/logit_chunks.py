@@ -25,7 +25,7 @@ _USUAL_CHUNKS = 4
 _FAST_MULTIPLE = 8  # a vocabulary that is a multiple of this is not worth a copy of the weight
 
 
-class Call(NamedTuple):
+class LossCall(NamedTuple):
     """The checked arguments of one call, as the kernels and the fallback take them."""
 
     hidden: Tensor
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     dtype: torch.dtype  # of the matrix products
 
 
-class Gradients(NamedTuple):
+class LossGradients(NamedTuple):
     """Those of the summed loss, times `lift`, in float32 or wider. None if not wanted."""
 
     hidden: Tensor | None  # [tokens, D]
@@ -82,7 +82,7 @@ def sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    gradients: Gradients,
+    gradients: LossGradients,
     chunks: int,
     score: Callable[[Tensor, slice], None],
 ) -> None:

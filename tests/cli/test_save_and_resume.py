@@ -18,7 +18,7 @@ from tiny_runs import MODELS, TINY, assert_same_state, error_line, held_out_loss
 
 from slotfuse.cli import main
 from slotfuse.training.run import Run
-from slotfuse.training.saving import SaveFile
+from slotfuse.training.save_file import SaveFile
 
 STORED = Path(__file__).parents[1] / "fixtures"
 

@@ -124,7 +124,7 @@ def test_nan_in_a_packed_sequence_stays_there(case, backend, device):
 
 @pytest.mark.parametrize("offsets", [(0, 50, 20, 40), (-9, 5, 99, 1000)])
 def test_wrong_offsets_that_the_host_cannot_see_stay_in_bounds(case, offsets, device, monkeypatch):
-    monkeypatch.setattr("slotfuse.ops.sequences.holds_data", lambda _: False)
+    monkeypatch.setattr("slotfuse.ops.scan_arguments.holds_data", lambda _: False)
     inputs = case.inputs(device, offsets=(0, 5, 10, 40), M=3)
     if device.type == "cpu":  # overlapping sequences do race; only their addresses matter here
         monkeypatch.setattr("interpreter.Launch.check_for_races", lambda _: None)

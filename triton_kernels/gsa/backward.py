@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from slotfuse.triton_kernels.gsa.decay import Gates, load_gates, load_pace, visible
-from slotfuse.triton_kernels.gsa.products import deposit, leading, slot_dot, wide_dot
+from slotfuse.triton_kernels.gsa.dots import deposit, leading, slot_dot, wide_dot
 from slotfuse.triton_kernels.gsa.reads import advance, load_attention, mix, score
 from slotfuse.triton_kernels.gsa.span import (
     Chunk,

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slotfuse.triton_kernels.gsa.products import slot_dot
+from slotfuse.triton_kernels.gsa.dots import slot_dot
 from slotfuse.triton_kernels.gsa.span import Chunk, Span, load_slots, store_slots
 from slotfuse.triton_kernels.products import rounded
 from slotfuse.triton_kernels.tiles import head_matrix, load_tile

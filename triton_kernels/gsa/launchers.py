@@ -13,7 +13,7 @@ from slotfuse.triton_kernels.gsa import tiling
 from slotfuse.triton_kernels.gsa.backward import query_kernel, scores_kernel, token_kernel
 from slotfuse.triton_kernels.gsa.decay import SHORTEST_STEP
 from slotfuse.triton_kernels.gsa.forward import read_kernel, write_kernel
-from slotfuse.triton_kernels.gsa.gates import gate_kernel
+from slotfuse.triton_kernels.gsa.gate_gradients import gate_kernel
 from slotfuse.triton_kernels.launch import (
     INTERPRETING,
     View,

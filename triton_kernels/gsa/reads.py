@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from slotfuse.triton_kernels.gsa.decay import LOG2_E, Gates, visible
-from slotfuse.triton_kernels.gsa.products import deposit, slot_dot, tall_dot, wide_dot
+from slotfuse.triton_kernels.gsa.dots import deposit, slot_dot, tall_dot, wide_dot
 from slotfuse.triton_kernels.gsa.span import Chunk, load_parts, per_token
 from slotfuse.triton_kernels.products import dot
 

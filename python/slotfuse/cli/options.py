@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from slotfuse import __version__
+from slotfuse.training.corpus import RAW_BYTES
 from slotfuse.training.recipes import RECIPES
 from slotfuse.training.run import TEMPERATURE, TOP_K
-from slotfuse.training.text import RAW_BYTES
 
 _SAVE_EVERY = 200
 

@@ -11,12 +11,12 @@ from slotfuse.cli.environment import chosen_backend, describe_device
 from slotfuse.cli.generate import printable
 from slotfuse.extension import extension_toolkit
 from slotfuse.out_of_memory import is_out_of_memory
-from slotfuse.training.loop import Diverged, checked_held_out_loss, train
+from slotfuse.training.corpus import RAW_BYTES, VOCAB_SIZE
 from slotfuse.training.recipes import RECIPES
 from slotfuse.training.run import Run
-from slotfuse.training.saving import SaveFile
+from slotfuse.training.save_file import SaveFile
 from slotfuse.training.settings import RunSettings
-from slotfuse.training.text import RAW_BYTES, VOCAB_SIZE
+from slotfuse.training.trainer import Diverged, checked_held_out_loss, train
 from slotfuse.training.world import World, join_world, pick_device
 
 INTERRUPTED = 128

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from slotfuse.nn.attention import attend
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.norm import AddRMSNorm, RMSNorm
-from slotfuse.nn.projections import fuse, product_dtype
+from slotfuse.nn.projections import fuse
 from slotfuse.nn.rotary import RotaryEmbedding
+from slotfuse.precision import product_dtype
 
 
 @dataclass

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from slotfuse.backend import takes_kernel
 from slotfuse.nn.fusion import is_plain
-from slotfuse.nn.projections import product_dtype
 from slotfuse.ops.norm import draw_seeds, rms_norm, seeded_add_rms_norm
+from slotfuse.precision import product_dtype
 
 
 class Stream(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read, takes_kernel
-from slotfuse.logit_chunks import Call, Gradients, padded_vocabulary
+from slotfuse.logit_chunks import LossCall, LossGradients, padded_vocabulary
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import product_dtype
@@ -61,7 +61,7 @@ def linear_cross_entropy(
         name = f"targets other than ignore_index={ignore_index}"
         check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
 
-    call = Call(
+    call = LossCall(
         hidden, weight, bias, targets, ignore_index, reduction == "mean", product_dtype(weight)
     )
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in call[:3]]
@@ -72,7 +72,7 @@ def linear_cross_entropy(
     return _Fallback.apply(*call, *wanted)
 
 
-def _run(fill: Callable[..., None], call: Call, wanted: tuple[bool, bool, bool]) -> Outputs:
+def _run(fill: Callable[..., None], call: LossCall, wanted: tuple[bool, bool, bool]) -> Outputs:
     """Allocate the outputs, and have `fill` write them. A gradient that is not wanted is empty."""
     loss = call.hidden.new_empty((), dtype=torch.promote_types(call.dtype, torch.float32))
     factor = loss.new_empty(())
@@ -81,7 +81,7 @@ def _run(fill: Callable[..., None], call: Call, wanted: tuple[bool, bool, bool])
     d_weight = loss.new_empty(columns if wanted[1] else 0, width)
     d_bias = loss.new_empty(columns if wanted[2] else 0)
     if holds_data(loss):
-        gradients = Gradients(
+        gradients = LossGradients(
             d_hidden.view(-1, width) if wanted[0] else None,
             d_weight if wanted[1] else None,
             d_bias if wanted[2] else None,
@@ -126,7 +126,7 @@ def _forward(
     for_weight: bool,
     for_bias: bool,
 ) -> Outputs:
-    call = Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
+    call = LossCall(hidden, weight, bias, targets, ignore_index, mean, dtype)
     return _run(_launch, call, (for_hidden, for_weight, for_bias))
 
 
@@ -154,7 +154,7 @@ def _fallback_forward(
     for_bias: bool,
 ) -> Outputs:
     """One op, so that neither the compiler nor a selective checkpoint sees the chunks' logits."""
-    call = Call(hidden, weight, bias, targets, ignore_index, mean, dtype)
+    call = LossCall(hidden, weight, bias, targets, ignore_index, mean, dtype)
     return _run(reference.forward, call, (for_hidden, for_weight, for_bias))
 
 
@@ -182,7 +182,7 @@ class _Fallback(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Through aliases, or a tied weight would also get what reaches it through `hidden`.
             inputs: Any = [None if x is None else x.view_as(x) for x in (hidden, weight, bias)]
-            loss = reference.whole(Call(inputs[0], inputs[1], inputs[2], targets, *ctx.options))
+            loss = reference.whole(LossCall(inputs[0], inputs[1], inputs[2], targets, *ctx.options))
             leaves = [x for x, needed in zip(inputs, ctx.wanted, strict=True) if needed]
             found = iter(torch.autograd.grad(loss, leaves, d_loss, create_graph=True))
             return *[next(found) if needed else None for needed in ctx.wanted], *[None] * 7

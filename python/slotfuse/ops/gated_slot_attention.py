@@ -11,7 +11,7 @@ from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.context_parallel import exchange_states
 from slotfuse.ops.kernel_op import holds_data, kernel_op
-from slotfuse.ops.sequences import (
+from slotfuse.ops.scan_arguments import (
     check_sequences,
     check_state_pair,
     per_sequence,

@@ -10,7 +10,7 @@ from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.context_parallel import exchange_states
 from slotfuse.ops.kernel_op import holds_data, kernel_op
-from slotfuse.ops.sequences import check_sequences, per_sequence
+from slotfuse.ops.scan_arguments import check_sequences, per_sequence
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import scan as reference
 from slotfuse.reference.chunks import running_product

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from slotfuse import logit_chunks
 from slotfuse.backend import can_read
-from slotfuse.logit_chunks import Call, Gradients
+from slotfuse.logit_chunks import LossCall, LossGradients
 from slotfuse.precision import wide_dtype, without_autocast
 
 
-def whole(call: Call) -> Tensor:
+def whole(call: LossCall) -> Tensor:
     """The loss from all the logits at once, which any transform of PyTorch can differentiate."""
     hidden, weight, bias, targets, ignore_index, mean, dtype = call
     hidden, columns, weights = _read_targets(hidden, targets, ignore_index, weight.shape[0], dtype)
@@ -21,7 +21,7 @@ def whole(call: Call) -> Tensor:
     return total / weights.count_nonzero().clamp_min(1) if mean else total
 
 
-def forward(call: Call, loss: Tensor, factor: Tensor, gradients: Gradients) -> None:
+def forward(call: LossCall, loss: Tensor, factor: Tensor, gradients: LossGradients) -> None:
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
     hidden, weight, bias, targets, ignore_index, mean, dtype = call
     (vocabulary, width), d_hidden, kept = weight.shape, gradients.hidden, None
@@ -51,7 +51,7 @@ def _sweep(
     bias: Tensor | None,
     columns: Tensor,
     weights: Tensor | None,
-    gradients: Gradients,
+    gradients: LossGradients,
 ) -> Tensor:
     """Fill `gradients`, and return the log-probability of each token's column."""
     vocabulary, wide, lift = weight.shape[0], wide_dtype(hidden), logit_chunks.lift(hidden.dtype)

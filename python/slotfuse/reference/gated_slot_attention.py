@@ -14,7 +14,7 @@ from slotfuse.reference.chunks import CHUNK, Chunks, chunks_of
 from slotfuse.reference.slot_attention import slot_attention
 
 
-class _Inputs(NamedTuple):
+class _WideInputs(NamedTuple):
     """The tensors of a call in the dtype of the computation, with the gates as [B, T, S, M]."""
 
     q: Tensor
@@ -46,7 +46,7 @@ def gated_slot_attention(
         keys, values = (
             x.new_zeros(chunks.sequences, write.shape[-1], *x.shape[2:]) for x in (k, v)
         )
-    wide = _Inputs(*[x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)])
+    wide = _WideInputs(*[x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)])
     if q.shape[1] == 1 and cu_seqlens is None:
         out, keys, values = _step(wide, scale, read_before_write)
     else:
@@ -55,7 +55,7 @@ def gated_slot_attention(
     return out.to(q.dtype), keys, values
 
 
-def _step(inputs: _Inputs, scale: float, before: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _step(inputs: _WideInputs, scale: float, before: bool) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, write, log_keep, keys, values = inputs
     write, keep = write.permute(0, 3, 2, 1), log_keep.exp().permute(0, 3, 2, 1)  # [B, M, S, 1]
     new = torch.addcmul(keep * keys, write, k), torch.addcmul(keep * values, write, v)
@@ -63,7 +63,7 @@ def _step(inputs: _Inputs, scale: float, before: bool) -> tuple[Tensor, Tensor, 
 
 
 def _chunked(
-    inputs: _Inputs, chunks: Chunks, scale: float, before: bool
+    inputs: _WideInputs, chunks: Chunks, scale: float, before: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     *tokens, keys, values = inputs
     q, k, v, write, log_keep = (chunks.split(x) for x in tokens)  # [B, N, C, heads, width]

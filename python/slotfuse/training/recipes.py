@@ -15,8 +15,8 @@ from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, Rollou
 from slotfuse.models.n_transformer import NTCfg, NTransformerCoupler, NTransformersModel, PFLosses
 from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
+from slotfuse.training.corpus import VOCAB_SIZE
 from slotfuse.training.settings import RunSettings
-from slotfuse.training.text import VOCAB_SIZE
 
 Model = TypeVar("Model", bound=Saveable)
 

@@ -16,10 +16,10 @@ from slotfuse.models.idle import freeze_idle_parameters
 from slotfuse.models.saving import Saveable
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.training import parallel
+from slotfuse.training.corpus import RAW_BYTES, Corpus
 from slotfuse.training.recipes import Recipe
 from slotfuse.training.settings import MODEL_SHAPE, RunSettings
 from slotfuse.training.step import TrainingStep, learning_rate, mixed_precision, training_loss
-from slotfuse.training.text import RAW_BYTES, Text
 from slotfuse.training.world import World
 
 TEMPERATURE, TOP_K = 0.7, 20
@@ -52,7 +52,7 @@ class Run:
         saved = None if resume is None else Checkpoint(resume, recipe.name)
         self.recipe, self.world, self.step = recipe, world, 0
         self.settings = _settings(recipe, chosen, world, saved)
-        self.text = Text(self.settings.text, self.settings.encoding, self.settings.seq_len)
+        self.text = Corpus(self.settings.text, self.settings.encoding, self.settings.seq_len)
         self.text_changed = False
         # The saved state of parameters that this run freezes, which a later one may train again.
         self._frozen_state: parallel.OptimizerState = {}

@@ -19,7 +19,7 @@ from slotfuse.nn.fusion import runs_as
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import Stream, add_dropped, add_normalize, normalize
 from slotfuse.ops.arguments import Arguments
-from slotfuse.ops.sequences import check_sequences
+from slotfuse.ops.scan_arguments import check_sequences
 from slotfuse.precision import wide_dtype
 
 

@@ -23,7 +23,7 @@ Step = tuple[Tensor, list[Tensor]]
 """The logits, ``[B, V]``, and each block's gates, ``[B, T, K]``."""
 
 
-class _Saved(NamedTuple):
+class _Remembered(NamedTuple):
     lengths: list[int]  # how many tokens of each row the rest covers
     caches: list[Tensor]  # each block's keys and values, [2, B, longest, n_kv_heads, d_head]
     slots: list[Tensor]
@@ -47,7 +47,7 @@ class CDMDecoder(Decoder):
         self.call_model, self.gates = False, []
         return self.gates
 
-    def start(self, workspace: Workspace, saved: _Saved | None) -> None:
+    def start(self, workspace: Workspace, saved: _Remembered | None) -> None:
         model, text, self.workspace = self.model, self.text, workspace
         self.hooked = is_watched(model)
         length, blocks = min(text.start + text.max_new - 1, self.max_len), list(model.blocks)
@@ -82,12 +82,12 @@ class CDMDecoder(Decoder):
         self._record(gates, 0)
         return logits
 
-    def save(self) -> _Saved | None:
+    def save(self) -> _Remembered | None:
         if not self.cached:
             return None
         lengths = [length - 1 for length in self.text.true_lengths()]
         caches = [torch.stack(cache.first(max(lengths))) for cache in self.caches]
-        return _Saved(lengths, caches, [slots.clone() for slots in self.slots])
+        return _Remembered(lengths, caches, [slots.clone() for slots in self.slots])
 
     def _reserve(self) -> list[Tensor]:
         """Make room in the caches for the text so far."""
@@ -100,7 +100,7 @@ class CDMDecoder(Decoder):
         self.caches = [KVCache(*buffer) for buffer in buffers]
         return buffers
 
-    def _restore(self, saved: _Saved | None) -> None:
+    def _restore(self, saved: _Remembered | None) -> None:
         buffer, batch = self.workspace.buffer, len(self.text)
         self.newest = buffer("newest", (batch, 1), torch.long)
         self.positions = buffer("positions", (batch, 1), torch.long)  # those of `newest`

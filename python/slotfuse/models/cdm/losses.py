@@ -8,7 +8,7 @@ from torch import Tensor
 from slotfuse.nn.documents import document_sums
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.entropy import usage_loss
-from slotfuse.ops.sequences import check_sequences
+from slotfuse.ops.scan_arguments import check_sequences
 from slotfuse.precision import wide_dtype, without_autocast
 from slotfuse.reference.entropy import loss_of_totals
 

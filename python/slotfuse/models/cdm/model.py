@@ -23,7 +23,7 @@ from slotfuse.nn.padding import IGNORE_INDEX, PaddedBatch, right_padded
 from slotfuse.nn.projections import fuse
 from slotfuse.nn.terms import LossTerms
 from slotfuse.ops.arguments import INTEGERS, Arguments
-from slotfuse.ops.sequences import check_sequences
+from slotfuse.ops.scan_arguments import check_sequences
 
 
 class Snapshot(NamedTuple):

@@ -56,7 +56,7 @@ class BeltDecoder(Decoder):
         return self.given[:, (end + self.offsets).clamp_max(self.given.shape[1] - 1)]
 
 
-class _Saved(NamedTuple):
+class _Remembered(NamedTuple):
     dropped: list[int]  # how many tokens lie before each row's context
     known: list[int]  # how many of its context are in `cache`
     cache: Tensor
@@ -69,7 +69,7 @@ class FusedDecoder(BeltDecoder):
     sees only the prefix, so it gets the keys and values that a pass of its own would give.
     """
 
-    def start(self, workspace: Workspace, saved: _Saved | None) -> None:
+    def start(self, workspace: Workspace, saved: _Remembered | None) -> None:
         model, text, self.workspace = self.model, self.text, workspace
         batch, slots, cfg = len(text), len(self.offsets), model.cfg
         # How far the committed token and each slot stand from the end of the prefix.
@@ -108,10 +108,10 @@ class FusedDecoder(BeltDecoder):
     def step(self) -> Tensor:
         return self._tick_at(self.text.end)
 
-    def save(self) -> _Saved:
+    def save(self) -> _Remembered:
         spans = zip(self.known, self.dropped, self.text.true_lengths(), strict=True)
         known = [max(min(count, length - dropped), 0) for count, dropped, length in spans]
-        return _Saved(self.dropped, known, self.cache[:, :, : max(known)].clone())
+        return _Remembered(self.dropped, known, self.cache[:, :, : max(known)].clone())
 
     def _spawn(self, slots: Tensor) -> Tensor:
         """Fill `slots`, ``[2, B, N, D]``, with new embeddings and thoughts."""

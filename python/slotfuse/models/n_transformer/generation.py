@@ -20,7 +20,7 @@ from slotfuse.nn.fusion import is_plain
 _MOST_LOGITS = 2**26  # the coupler gates every token's, so it takes a long prompt in pieces
 
 
-class _Saved(NamedTuple):
+class _Remembered(NamedTuple):
     seen: list[int]  # how many tokens of each row the field has taken
     state: State
     reader: Any
@@ -34,10 +34,10 @@ class NTransformerDecoder(Decoder):
     def __init__(self, model: Any, text: Text) -> None:
         self.lm, self.coupler, self.text = model.lm, model.coupler, text
 
-    def start(self, workspace: Workspace, saved: _Saved | None) -> None:
+    def start(self, workspace: Workspace, saved: _Remembered | None) -> None:
         text = self.text
         if saved is None:
-            saved = _Saved(
+            saved = _Remembered(
                 [0] * len(text), self.coupler.initial_state(len(text), text.device), None
             )
         self.seen, self.state = saved.seen, saved.state
@@ -75,9 +75,9 @@ class NTransformerDecoder(Decoder):
             state[name] = _at(torch.cat([earlier, new], 1), last)
         return state
 
-    def save(self) -> _Saved:
+    def save(self) -> _Remembered:
         seen = [length - 1 for length in self.text.true_lengths()]
-        return _Saved(seen, self.state, self.reader.save())
+        return _Remembered(seen, self.state, self.reader.save())
 
 
 class _Rereader:

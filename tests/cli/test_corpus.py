@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny_runs import arguments, assert_same_state, error_line, train, trained
 
 from slotfuse.cli import main
-from slotfuse.training.text import Text
+from slotfuse.training.corpus import Corpus
 
 STORY = "The café closed.\n“Never mind,” she said.\n" * 4
 
@@ -28,7 +28,7 @@ STORY = "The café closed.\n“Never mind,” she said.\n" * 4
 )
 def test_a_text_gives_the_same_bytes_however_it_was_saved(saved_as, encoding, line_end, tmp_path):
     (tmp_path / "text").write_text(STORY, saved_as, newline=line_end)
-    text = Text([str(tmp_path / "text")], encoding, 8)
+    text = Corpus([str(tmp_path / "text")], encoding, 8)
     assert text.sha256 == hashlib.sha256(STORY.encode()).hexdigest()
 
 
@@ -66,7 +66,7 @@ def test_several_files_are_all_read_and_resumed(tmp_path, monkeypatch):
 def test_a_small_last_file_is_trained_on_too(tmp_path):
     (tmp_path / "a").write_text("a" * 1000)
     (tmp_path / "b").write_text("b" * 50)
-    text = Text([str(tmp_path / "a"), str(tmp_path / "b")], "utf-8", 4)
+    text = Corpus([str(tmp_path / "a"), str(tmp_path / "b")], "utf-8", 4)
     for windows in (text.batch(0, 1, 500), text.held_out()):
         assert set(bytes(windows.flatten().tolist())) == set(b"ab")
 
@@ -76,7 +76,7 @@ def test_batches_never_touch_the_held_out_text(tmp_path, seq_len, spare, files):
     parts = torch.arange(2 * (seq_len + 1) + spare).tensor_split(files)
     for number, part in enumerate(parts):
         (tmp_path / str(number)).write_bytes(bytes(part.tolist()))
-    text = Text([str(tmp_path / str(number)) for number in range(files)], "bytes", seq_len)
+    text = Corpus([str(tmp_path / str(number)) for number in range(files)], "bytes", seq_len)
     batch, held_out = text.batch(0, 1, 500), text.held_out()
     assert batch.shape == (500, seq_len + 1)
     assert not torch.isin(batch, held_out).any()

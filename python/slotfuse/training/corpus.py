@@ -15,7 +15,7 @@ RAW_BYTES = "bytes"
 _MOST_SCORED_BYTES = 16384
 
 
-class Text:
+class Corpus:
     """The UTF-8 bytes of some files, served as windows of `seq_len` bytes and one more.
 
     The last tenth of each file is held out. Without any, it is the English of Python's help topics.

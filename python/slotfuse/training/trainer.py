@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slotfuse.training.progress import Progress
 from slotfuse.training.run import Run
-from slotfuse.training.saving import SaveFile
+from slotfuse.training.save_file import SaveFile
 
 # Reading the loss makes the host wait for the device.
 _STEPS_BETWEEN_REPORTS = 10
