@@ -1,4 +1,4 @@
-"""What both commands say about the device and the backends."""
+"""What `slotfuse train` and `slotfuse check` say about the device and the backends."""
 
 import torch
 

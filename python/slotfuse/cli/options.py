@@ -31,7 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     summary = "continue a text with a model that slotfuse train saved"
     generate = commands.add_parser("generate", help=summary, description=f"{summary.capitalize()}.")
     _add_generation_options(generate)
-    summary = "show each op's backend, and run each kernel against its fallback"
+    summary = "show each op's backend, and run each kernel against its definition"
     check = commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.")
     for command in (train, generate, check):
         command.add_argument(

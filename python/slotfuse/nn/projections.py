@@ -21,7 +21,7 @@ Projection = Callable[[Tensor], Sequence[Tensor]]
 
 @dataclass  # not frozen: torch 2.11 cannot trace a call to a frozen one
 class PackedLinear:
-    """Several linear maps of one input as a single matrix product. Made by `pack`."""
+    """Several linear maps of one input as a single matrix product. Made by `pack_layers`."""
 
     weight: Tensor  # [sum(widths) + padding, in], already in the dtype of the product
     bias: Tensor | None
@@ -44,25 +44,16 @@ class PackedLinear:
         return product.split(self.widths, -1)
 
 
-def pack(
-    weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), scale: Tensor | None = None
-) -> PackedLinear:
-    """Stack ``[out, in]`` weights, pad them to an aligned width and cast them, differentiably.
-
-    `scale`, ``[in]`` or ``[sum(out), in]``, multiplies the stack. That folds in the weight of a
-    norm that precedes the maps.
-    """
-    return pack_layers([weights], [biases], scale)[0]
-
-
 def pack_layers(
     weights: Sequence[Sequence[Tensor]],
     biases: Sequence[Sequence[Tensor | None]],
     scale: Tensor | None = None,
 ) -> list[PackedLinear]:
-    """`pack` for each of several layers that are built alike, in the launches of one.
+    """Stack each layer's ``[out, in]`` weights, pad them to an aligned width and cast them.
 
-    `scale` broadcasts to ``[layers, sum(out), in]``.
+    This is differentiable. The layers are built alike, and together take the launches of one.
+    `scale` broadcasts to ``[layers, sum(out), in]`` and multiplies the stacks. That folds in the
+    weight of a norm that precedes the maps.
     """
     first, widths = weights[0][0], [weight.shape[0] for weight in weights[0]]
     padding = -sum(widths) % COLUMN_ALIGNMENT.get(first.device.type, 1)
@@ -106,28 +97,25 @@ def unstack_layers(stacked: Tensor) -> Sequence[Tensor]:
     return [stacked.squeeze(0)] if stacked.shape[0] == 1 else stacked.unbind()
 
 
-def pack_modules(layers: Sequence[Sequence[nn.Linear]]) -> list[PackedLinear]:
+def pack_modules(
+    layers: Sequence[Sequence[nn.Linear]], scale: Tensor | None = None
+) -> list[PackedLinear]:
     """`pack_layers` for plain modules."""
     weights = [[part.weight for part in layer] for layer in layers]
-    return pack_layers(weights, [[part.bias for part in layer] for layer in layers])
+    return pack_layers(weights, [[part.bias for part in layer] for layer in layers], scale)
 
 
 def are_alike(blocks: Sequence[nn.Module]) -> bool:
-    """Frozen weights count as another kind, since the backward pass may not have to reach them."""
-    first, *others = (
-        [
-            (
-                x.weight.shape,
-                x.weight.dtype,
-                x.weight.device,
-                x.weight.requires_grad,
-                x.bias is None,
-            )
-            for x in block.modules()
-            if isinstance(x, nn.Linear)
-        ]
-        for block in blocks
-    )
+    """Whether the blocks' linear layers can be packed together.
+
+    Frozen weights count as another kind, since the backward pass may not have to reach them.
+    """
+
+    def form(layer: nn.Linear) -> tuple[object, ...]:
+        weight = layer.weight
+        return weight.shape, weight.dtype, weight.device, weight.requires_grad, layer.bias is None
+
+    first, *others = ([form(x) for x in b.modules() if isinstance(x, nn.Linear)] for b in blocks)
     return all(other == first for other in others)
 
 

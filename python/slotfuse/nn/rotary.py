@@ -10,15 +10,22 @@ from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.rope import rms_norm_rope, rope
 
 
+def rotary_frequencies(
+    head_dim: int, theta: float, device: torch.device | str, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """``theta ** (-2 i / head_dim)`` for each pair i of a head: its angle at position 1."""
+    pairs = torch.arange(0, head_dim, 2, device=device, dtype=dtype)
+    return (theta ** (pairs / head_dim)).reciprocal()
+
+
 def rotary_phases(
     positions: Tensor, head_dim: int, theta: float, dtype: torch.dtype = torch.float32
 ) -> tuple[Tensor, Tensor]:
-    """The cosine and sine of ``position * theta ** (-2 i / head_dim)`` for each pair i of a head.
+    """The cosine and sine of each position times each of the `rotary_frequencies`.
 
     Both are ``[*positions.shape, head_dim / 2]``. The angles are computed in `dtype`.
     """
-    pairs = torch.arange(0, head_dim, 2, device=positions.device, dtype=dtype)
-    angles = positions[..., None] * (theta ** (pairs / head_dim)).reciprocal()
+    angles = positions[..., None] * rotary_frequencies(head_dim, theta, positions.device, dtype)
     return angles.cos(), angles.sin()
 
 

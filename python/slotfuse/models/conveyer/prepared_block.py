@@ -19,7 +19,7 @@ from slotfuse.models.conveyer.layers import ConveyerBlock
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.pre_norm import Stream, add_dropped
-from slotfuse.nn.projections import PackedLinear, are_alike, pack_layers
+from slotfuse.nn.projections import PackedLinear, are_alike, pack_modules
 
 
 class BlockWeights(NamedTuple):
@@ -103,10 +103,8 @@ def prepare_blocks(blocks: Sequence[Any], saves_memory: bool) -> list[PreparedBl
         return [PreparedBlock(blocks[0], None)]
 
     def packed(layers: list[list[nn.Linear]], norms: Sequence[Any] = ()) -> list[PackedLinear]:
-        weights = [[linear.weight for linear in layer] for layer in layers]
-        biases = [[linear.bias for linear in layer] for layer in layers]
         scale = torch.stack([norm.weight for norm in norms])[:, None] if norms else None
-        return [each.reused(saves_memory) for each in pack_layers(weights, biases, scale)]
+        return [each.reused(saves_memory) for each in pack_modules(layers, scale)]
 
     products = (
         packed([[b.attn.qkv] for b in blocks], [b.norm1 for b in blocks]),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from slotfuse.models import conveyer
 from slotfuse.nn.norm import RMSNorm
+from slotfuse.nn.rotary import rotary_frequencies, rotary_phases
 from slotfuse.patching.kind import Calls, Kind, activations, inputs_for
 
 _TOKENS, _PREFIX = 4, 3
@@ -14,10 +15,10 @@ _BLOCK_IS_CALLED = "its block runs unfused at every tick"
 
 
 def _rope_tables(rope: Any) -> dict[str, Tensor]:
-    pairs = torch.arange(0, rope.head_dim, 2, device="cpu").float()
-    frequencies = (rope.theta ** (pairs / rope.head_dim)).reciprocal()
-    angles = torch.arange(len(rope.cos_cached), device="cpu")[:, None] * frequencies
-    return {"inv_freq": frequencies, "cos_cached": angles.cos(), "sin_cached": angles.sin()}
+    positions = torch.arange(len(rope.cos_cached), device="cpu")
+    cos, sin = rotary_phases(positions, rope.head_dim, rope.theta)
+    frequencies = rotary_frequencies(rope.head_dim, rope.theta, "cpu")
+    return {"inv_freq": frequencies, "cos_cached": cos, "sin_cached": sin}
 
 
 def _schedules(model: Any) -> dict[str, Tensor]:
