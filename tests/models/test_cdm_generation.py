@@ -147,7 +147,7 @@ def test_snapshots_hold_the_gates_of_the_step(device):
     model, prompt = lively_model().to(device), random_tokens(1, 3, device=device)
     text, snapshots = model.generate_with_slots(prompt, 6, Tokenizer(), temperature=0)
     tokens = uncached(model, prompt[0], 6)
-    layers = [routing[0] for routing in model.run_blocks(tokens[None])[1]]
+    layers = [routing.gates for routing in model.run_blocks(tokens[None])[1]]
     gates = torch.stack(layers, 2)[0, 2:-1]  # [6, n_layers, K]
     assert text == Tokenizer().decode(tokens.tolist())
     assert [name for name, _, _ in snapshots] == [f"<{token}>" for token in tokens[3:].tolist()]

@@ -74,11 +74,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*inputs, *output)
 
 
-def _gradients(ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, d_out: Tensor, d_log_sums: None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
+    _, _, _, keys, values, *_ = saved
     d_prefix = returned = [None, None]
     if any(ctx.needs_input_grad[3:5]):
-        pairs = zip(saved[3:5], ctx.sums, strict=True)
+        pairs = zip((keys, values), ctx.sums, strict=True)
         d_prefix = [x.new_zeros(x.shape) if sum_ is None else sum_.total(x) for x, sum_ in pairs]
         returned = [d if sum_ is None else None for d, sum_ in zip(d_prefix, ctx.sums, strict=True)]
     arguments: tuple[Any, ...] = *saved, d_out, *d_prefix

@@ -75,10 +75,10 @@ def read_slots(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, _ = inputs
-    ctx.embedding_sum = GradientSum.of(tensors[2])
-    ctx.mark_non_differentiable(output[3])
-    ctx.save_for_backward(*tensors, output[3])
+    (logits, temperatures, embedding, targets, earlier, _), (*_, sums) = inputs, output
+    ctx.embedding_sum = GradientSum.of(embedding)
+    ctx.mark_non_differentiable(sums)
+    ctx.save_for_backward(logits, temperatures, embedding, targets, earlier, sums)
 
 
 def _gradients(

@@ -52,7 +52,7 @@ class CDMBlock(nn.Module):
         check_sequences(check, cu_seqlens)
         if not return_slots and can_skip_slots(self):
             stream, routing = prepare([self], check["N"])[0].forward(Stream(x), cu_seqlens)
-            return stream.total(), *routing
+            return stream.total(), *routing.outputs()
 
         packing = without_none(cu_seqlens=cu_seqlens)
         slots, *routed = self.cdm(normalize(self.norm_cdm, x), **packing)
@@ -104,7 +104,7 @@ def _routes_each_token_alone(memory: SlotMemory, length: int) -> bool:
     """Whether the gate rule treats rows of `length` random tokens as it treats each alone."""
     like = memory.slot_init
     h = torch.randn(2, length, like.shape[1], device="cpu", generator=torch.Generator()).to(like)
-    together, alone = (memory.apply_rule(x)[0] for x in (h, h.flatten(0, 1)[:, None]))
+    together, alone = (memory.apply_rule(x).gates for x in (h, h.flatten(0, 1)[:, None]))
     rounding = 16 * torch.finfo(wide_dtype(like)).eps
     error = (together.flatten() - alone.flatten()).abs().mean()
     return bool(error <= rounding * together.abs().mean())

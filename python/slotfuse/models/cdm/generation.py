@@ -146,7 +146,7 @@ class CDMDecoder(Decoder):
             stream, routing = _for_few_rows(layer).forward(
                 stream, state=LayerState(cache, slots, *where)
             )
-            gates.append(routing[0])
+            gates.append(routing.gates)
         return stream, gates
 
     def _cached_step(self) -> Step:
@@ -190,7 +190,7 @@ class CDMDecoder(Decoder):
             logits = self.head(normalize(self.model.norm, x))[0][rows, newest]
         else:
             logits = self.head(normalize(self.model.norm, x[rows, newest][:, None]))[0][:, 0]
-        return logits, [routing[0] for routing in routings]
+        return logits, [routing.gates for routing in routings]
 
     def _record(self, gates: list[Tensor], place: int) -> None:
         if self.gates is not None:

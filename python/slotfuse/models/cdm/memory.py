@@ -14,10 +14,18 @@ from slotfuse.ops.scan import gated_scan
 from slotfuse.ops.slot_attention import slot_attention
 from slotfuse.precision import wide_dtype
 
-Routing = tuple[Tensor, ...]
-"""A layer's gates, before any rates, and in V3 the router's probabilities. Each is [B, T, K]."""
-
 INIT_STD = 0.02
+
+
+class Routing(NamedTuple):
+    """How one layer sent the tokens to its slots."""
+
+    gates: Tensor  # [B, T, K], before any rates
+    probabilities: Tensor | None = None  # [B, T, K], the router's, in V3 only
+
+    def outputs(self) -> tuple[Tensor, ...]:
+        """As the authors' modules return them."""
+        return (self.gates,) if self.probabilities is None else (self.gates, self.probabilities)
 
 
 class SlotGates(NamedTuple):
@@ -69,15 +77,15 @@ class SlotMemory(nn.Module, ABC):
         if not self.has_own_rule():
             return self.gates_from_logits(self.route(h), self.eta(h))
         routing = self.apply_rule(h)
-        write = self._at_rates(routing[0].to(wide_dtype(routing[0])))
+        write = self._at_rates(routing.gates.to(wide_dtype(routing.gates)))
         return SlotGates(write, log_keep_of(write), routing)
 
     def forward(self, h: Tensor, *, cu_seqlens: Tensor | None = None) -> tuple[Tensor, ...]:
         """The slots before each token, ``[B, T, K, d_model]``, followed by the `Routing`."""
         routing = self.apply_rule(h)
-        write, values = self._at_rates(routing[0]), self.write_proj(h)
+        write, values = self._at_rates(routing.gates), self.write_proj(h)
         slots, _ = gated_scan(write, values, initial_state=self.slot_init, cu_seqlens=cu_seqlens)
-        return slots, *routing
+        return slots, *routing.outputs()
 
     def step(self, h_t: Tensor, prev_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Write one token, ``[B, d_model]``, into the slots, ``[B, K, d_model]``.
@@ -85,7 +93,7 @@ class SlotMemory(nn.Module, ABC):
         Returns the new slots, those that the token reads as ``[B, 1, K, d_model]``, and its gates.
         """
         h = h_t[:, None]
-        gates = self.apply_rule(h)[0]
+        gates = self.apply_rule(h).gates
         slots, state = gated_scan(
             self._at_rates(gates), self.write_proj(h), initial_state=prev_state
         )
@@ -106,14 +114,14 @@ class CompetitiveDockingMemory(SlotMemory):
         return slot_gates(self.route(h), self.eta(h))[0]
 
     def apply_rule(self, h: Tensor) -> Routing:
-        return (self.compute_gates(h),)
+        return Routing(self.compute_gates(h))
 
     def has_own_rule(self) -> bool:
         return not runs_as(self, CompetitiveDockingMemory, "compute_gates")
 
     def gates_from_logits(self, route_logits: Tensor, eta_logits: Tensor) -> SlotGates:
         write, log_keep, gates, _ = slot_gates(route_logits, eta_logits, return_routing=True)
-        return SlotGates(write, log_keep, (gates,))
+        return SlotGates(write, log_keep, Routing(gates))
 
 
 class CompetitiveDockingMemoryV3(SlotMemory):
@@ -125,12 +133,13 @@ class CompetitiveDockingMemoryV3(SlotMemory):
         super().__init__(cfg)
         self.log_alpha = nn.Parameter(torch.full((self.K,), float(cfg.alpha_init)))
 
-    def compute_gates_and_route(self, h: Tensor) -> Routing:
+    def compute_gates_and_route(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """The gates before the rates, and the router's probabilities, both ``[..., K]``."""
-        return slot_gates(self.route(h), self.eta(h), return_routing=True)[2:]
+        _, _, gates, route = slot_gates(self.route(h), self.eta(h), return_routing=True)
+        return gates, route
 
     def apply_rule(self, h: Tensor) -> Routing:
-        return self.compute_gates_and_route(h)
+        return Routing(*self.compute_gates_and_route(h))
 
     def has_own_rule(self) -> bool:
         return not runs_as(self, CompetitiveDockingMemoryV3, "compute_gates_and_route")
@@ -142,7 +151,7 @@ class CompetitiveDockingMemoryV3(SlotMemory):
         write, log_keep, gates, route = slot_gates(
             route_logits, eta_logits, rate_logits=self.log_alpha, return_routing=True
         )
-        return SlotGates(write, log_keep, (gates, route))
+        return SlotGates(write, log_keep, Routing(gates, route))
 
 
 class SlotCrossAttention(GroupedHeads):

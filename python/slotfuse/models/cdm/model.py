@@ -71,7 +71,7 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable):
         terms = {name: term.value for name, term in auxiliary.items()}
         hidden, _ = stream.normalize(self.norm)
         if batch.targets is None:
-            first, *others = terms.values() or [routings[0][0].new_zeros(())]
+            first, *others = terms.values() or [routings[0].gates.new_zeros(())]
             return fuse(self.head)(batch.restore(hidden))[0], sum(others, first)
         cross_entropy = head_cross_entropy(hidden, self.head, batch.targets)
         loss = sum(terms.values(), cross_entropy)
@@ -84,7 +84,7 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable):
     def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
         if not self.cfg.entropy_reg > 0:
             return {}
-        gates, weight = [routing[0] for routing in routings], self.cfg.entropy_reg
+        gates, weight = [routing.gates for routing in routings], self.cfg.entropy_reg
         return {"entropy": summed_entropy_loss(gates, batch.real, batch.cu_seqlens, weight)}
 
     def _checked_batch(
@@ -184,6 +184,6 @@ class CDMLanguageModelV3(CDMLanguageModel):
     def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
         terms = super()._auxiliary_terms(routings, batch)
         if self.cfg.lbl_coeff > 0:
-            probs = [routing[1] for routing in routings]
+            probs = [x.probabilities for x in routings if x.probabilities is not None]
             terms["load_balancing"] = summed_balancing_loss(probs, batch.real, self.cfg.lbl_coeff)
         return terms

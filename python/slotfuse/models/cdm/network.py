@@ -69,7 +69,7 @@ class CDMNetwork(Loadable):
             for block in group[len(prepared) :]:
                 x, *routed = block(stream.total(), **without_none(cu_seqlens=cu_seqlens))
                 stream = Stream(x)
-                routings.append(tuple(routed))
+                routings.append(Routing(*routed))
         return stream, routings
 
     def param_count(self) -> int:
