@@ -21,7 +21,7 @@ from slotfuse.training.settings import RunSettings
 Model = TypeVar("Model", bound=Saveable)
 
 
-class Recipe(ABC, Generic[Model]):
+class TrainingRecipe(ABC, Generic[Model]):
     """`small` takes about a minute on two CPU cores, and `full` has the authors' sizes."""
 
     name: str
@@ -46,7 +46,7 @@ class Recipe(ABC, Generic[Model]):
         return ()
 
 
-class _CDM(Recipe[CDMLanguageModel]):
+class _CDM(TrainingRecipe[CDMLanguageModel]):
     name = "cdm"
     load: Callable[[Path], CDMLanguageModel] = CDMLanguageModelV2.from_checkpoint
     classes: tuple[type[CDMLanguageModel], type[CDMConfigV2]] = CDMLanguageModelV2, CDMConfigV2
@@ -73,7 +73,7 @@ class _CDMV3(_CDM):
     classes = CDMLanguageModelV3, CDMConfigV3
 
 
-class _Conveyer(Recipe[ConveyerDiffusionLM]):
+class _Conveyer(TrainingRecipe[ConveyerDiffusionLM]):
     name = "conveyer"
     load = ConveyerDiffusionLM.from_checkpoint
     small = RunSettings(
@@ -99,7 +99,7 @@ class _Conveyer(Recipe[ConveyerDiffusionLM]):
         return {"rollout": RolloutSettings(settings.ticks, shortest, longest)}
 
 
-class _NTransformer(Recipe[NTransformersModel]):
+class _NTransformer(TrainingRecipe[NTransformersModel]):
     name = "n-transformer"
     load = NTransformersModel.from_checkpoint
     small = RunSettings("small", width=96, layers=2, steps=600, batch_size=32, seq_len=32, lr=5e-3)
@@ -123,7 +123,7 @@ class _NTransformer(Recipe[NTransformersModel]):
         return _lm(model).blocks
 
 
-RECIPES: dict[str, Recipe[Any]] = {
+RECIPES: dict[str, TrainingRecipe[Any]] = {
     recipe.name: recipe for recipe in (_CDM(), _CDMV3(), _Conveyer(), _NTransformer())
 }
 

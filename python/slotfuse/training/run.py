@@ -17,7 +17,7 @@ from slotfuse.models.saving import Saveable
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.training import parallel
 from slotfuse.training.corpus import RAW_BYTES, Corpus
-from slotfuse.training.recipes import Recipe
+from slotfuse.training.recipes import TrainingRecipe
 from slotfuse.training.settings import MODEL_SHAPE, RunSettings
 from slotfuse.training.step import TrainingStep, learning_rate, mixed_precision, training_loss
 from slotfuse.training.world import World
@@ -41,7 +41,7 @@ class Run:
 
     def __init__(
         self,
-        recipe: Recipe[Any],
+        recipe: TrainingRecipe[Any],
         chosen: Mapping[str, Any],
         world: World,
         *,
@@ -146,7 +146,7 @@ class Run:
 
 
 def _settings(
-    recipe: Recipe[Any], chosen: Mapping[str, Any], world: World, saved: Checkpoint | None
+    recipe: TrainingRecipe[Any], chosen: Mapping[str, Any], world: World, saved: Checkpoint | None
 ) -> RunSettings:
     if saved is None:
         size = chosen.get("size", "full" if world.device.type == "cuda" else "small")
