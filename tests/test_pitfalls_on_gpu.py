@@ -4,10 +4,16 @@ import gc
 
 import pytest
 import torch
-from judging import assert_identical
 
 from slotfuse import use_backend
-from slotfuse.testing import all_cases, as_tuple, map_tensors, results, seeded_cotangents
+from slotfuse.testing import (
+    all_cases,
+    as_tuple,
+    assert_identical,
+    map_tensors,
+    results,
+    seeded_cotangents,
+)
 
 CASES = all_cases()
 pytestmark = pytest.mark.gpu

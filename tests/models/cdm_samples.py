@@ -1,37 +1,13 @@
-"""Small CDM models, and changes that users make to one."""
+"""What CDM's tests share: plain definitions, and changes that users make to a model."""
 
 import torch
 import torch.nn.functional as F
-from judging import assert_close
-from parity import LoRA, assert_all_close, gradients, unsettle
+from parity import LoRA, assert_all_close, gradients
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from slotfuse.models import cdm
-
-SIZES = {
-    "vocab_size": 29,
-    "n_layers": 2,
-    "d_model": 24,
-    "n_heads": 4,
-    "n_kv_heads": 2,
-    "d_ff": 20,
-    "K": 5,
-    "max_len": 12,
-    "dropout": 0.0,
-    "entropy_reg": 0.3,
-}
-
-
-def small_model(source=cdm, **sizes):
-    """A model of `source`, ours or the original. The same seed gives both the same weights."""
-    torch.manual_seed(0)
-    return unsettle(source.CDMLanguageModelV2(source.CDMConfigV2(**SIZES | sizes)))
-
-
-def random_tokens(*shape, device="cpu"):
-    return torch.randint(SIZES["vocab_size"], shape).to(device)
+from slotfuse.testing import assert_close
 
 
 def loss_from_logits(model, tokens, targets):

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import torch
-from judging import assert_close
 from torch import nn
+
+from slotfuse.testing import assert_close
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -8,27 +8,18 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import NamedTuple
 
-import cdm_samples
-import n_transformer_plain
 import pytest
 import torch
 import torch.nn.functional as F
-from judging import assert_close
-from parity import assert_all_close, gradients, unsettle
+from parity import assert_all_close, gradients
+from small_models import small_cdm, small_conveyer, small_n_transformer
 
 from slotfuse import models, patch
 from slotfuse.patching.families import kinds_of, known_versions
 from slotfuse.patching.record import record
+from slotfuse.testing import assert_close
 
 TOKENS = torch.tensor([[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]])
-BELT = {"vocab_size": 19, "d_model": 16, "n_heads": 2, "n_layers": 1, "d_ff": 24, "max_seq_len": 32}
-BELT |= {"belt_size": 6, "front_conveyer_slots": 2}
-
-
-def small_conveyer(source, **settings):
-    torch.manual_seed(0)
-    config = getattr(source, "ModelConfig", models.conveyer.ConveyerConfig)
-    return unsettle(source.ConveyerDiffusionLM(config(**BELT | settings)))
 
 
 def _miss(logits, targets):
@@ -74,18 +65,19 @@ class Family(NamedTuple):
         return ours
 
 
-def _small_cdm(source, **settings):
-    return cdm_samples.small_model(source, **{"n_layers": 1} | settings)
+def _cdm(source, **settings):
+    return small_cdm(source, **{"n_layers": 1} | settings)
 
 
-CDM = Family("cdm", "cdm_model_v2", "bench.plain.cdm", _small_cdm, _cdm_loss)
-CONVEYER = Family("conveyer", "conveyer.model", "plain_conveyer", small_conveyer, _belt_loss)
+def _conveyer(source, **settings):
+    torch.manual_seed(0)
+    return small_conveyer(source, **{"n_layers": 1, "max_seq_len": 32} | settings)
+
+
+CDM = Family("cdm", "cdm_model_v2", "bench.plain.cdm", _cdm, _cdm_loss)
+CONVEYER = Family("conveyer", "conveyer.model", "plain_conveyer", _conveyer, _belt_loss)
 FIELD = Family(
-    "n_transformer",
-    "n_transformer",
-    "plain_n_transformer",
-    n_transformer_plain.small_model,
-    _field_loss,
+    "n_transformer", "n_transformer", "plain_n_transformer", small_n_transformer, _field_loss
 )
 FAMILIES = {family.name: family for family in (CDM, CONVEYER, FIELD)}
 

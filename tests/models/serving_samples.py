@@ -1,21 +1,21 @@
 """Tiny float64 models whose greedy text depends on its whole context."""
 
-import cdm_samples
-import conveyer_plain
-import n_transformer_plain
 import torch
+from small_models import small_cdm, small_conveyer, small_n_transformer
+
+from slotfuse.models import HuggingFaceLM
 
 VOCABULARY = 11  # which each of them has at least
 
 
-def cdm(source=cdm_samples.cdm):
-    model = cdm_samples.small_model(source, max_len=24)
+def cdm(source=None):
+    model = small_cdm(source, max_len=24)
     model.head.weight = torch.nn.Parameter(torch.randn_like(model.head.weight))
     return model.double().eval()
 
 
 def conveyer():
-    model = conveyer_plain.small_model(max_seq_len=30)
+    model = small_conveyer(max_seq_len=30)
     for block in model.blocks:
         block.attn.qkv.weight.data *= 3
     return model.double().eval()
@@ -23,7 +23,7 @@ def conveyer():
 
 def n_transformer(lm=None):
     """Its first field is fixed, so that calls can be compared without a seed."""
-    model = n_transformer_plain.small_model()
+    model = small_n_transformer()
     model.lm = lm or model.lm
     coupler, first = model.double().coupler, model.coupler.initial_state(1)
     coupler.initial_state = lambda batch, device: {
@@ -36,14 +36,14 @@ def around(family, **config):
     """An N-Transformer around a model of transformers."""
     import transformers
 
-    sizes = n_transformer_plain.SMALL
+    sizes = small_n_transformer.sizes
     config = transformers.AutoConfig.for_model(
         family, vocab_size=sizes["vocab_size"], hidden_size=sizes["d"], num_hidden_layers=1,
         num_attention_heads=2, num_key_value_heads=2, intermediate_size=8, initializer_range=0.5,
         bos_token_id=0, eos_token_id=0, **config,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config)
-    return n_transformer(n_transformer_plain.n_transformer.HuggingFaceLM(model))
+    return n_transformer(HuggingFaceLM(model))
 
 
 MODELS = {"cdm": cdm, "conveyer": conveyer, "n-transformer": lambda: around("gpt2")}

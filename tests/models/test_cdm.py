@@ -4,21 +4,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from cdm_samples import (
-    CHANGES,
-    SIZES,
-    Shapes,
-    add_bias,
-    assert_same_loss,
-    lora,
-    loss_from_logits,
-    random_tokens,
-    small_model,
-)
+from cdm_samples import CHANGES, Shapes, add_bias, assert_same_loss, lora, loss_from_logits
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from parity import assert_all_close, gradients, recorded
+from small_models import small_cdm
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
@@ -28,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from slotfuse.models import cdm
 from slotfuse.models.cdm import CDMConfigV2, CDMLanguageModelV2, marginal_entropy_loss
 from slotfuse.nn import projections
+from slotfuse.testing import assert_close
 
 
 @pytest.fixture
@@ -58,8 +49,8 @@ def test_equals_the_recording(backend, device):
 @pytest.mark.parametrize("alignment", [1, 64])
 def test_equals_the_original(original, device, sizes, alignment, monkeypatch):
     monkeypatch.setitem(projections.COLUMN_ALIGNMENT, device.type, alignment)
-    ours, theirs = (small_model(source, **sizes).to(device) for source in (cdm, original))
-    tokens, targets = random_tokens(2, 3, 12, device=device)
+    ours, theirs = (small_cdm(source, **sizes).to(device) for source in (cdm, original))
+    tokens, targets = small_cdm.tokens(2, 3, 12, device=device)
     targets[1, :4] = -100
     assert_close(ours(tokens)[0], theirs(tokens)[0])
     for loss in ours(tokens, targets=targets), loss_from_logits(ours, tokens, targets):
@@ -68,7 +59,7 @@ def test_equals_the_original(original, device, sizes, alignment, monkeypatch):
 
 
 def test_state_dict_and_initialisation_are_the_originals(original):
-    ours, theirs = small_model(), small_model(original)
+    ours, theirs = small_cdm(), small_cdm(original)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_all_close(ours.state_dict(), theirs.state_dict(), 1e-7)
     assert ours.param_count() == theirs.param_count()
@@ -76,8 +67,8 @@ def test_state_dict_and_initialisation_are_the_originals(original):
 
 
 def test_dropout_draws_as_in_the_original(original):
-    models = [small_model(source, dropout=0.3) for source in (cdm, original)]
-    tokens, logits = random_tokens(2, 7), []
+    models = [small_cdm(source, dropout=0.3) for source in (cdm, original)]
+    tokens, logits = small_cdm.tokens(2, 7), []
     for model in models:
         torch.manual_seed(1)
         logits.append(model(tokens)[0])
@@ -85,7 +76,7 @@ def test_dropout_draws_as_in_the_original(original):
 
 
 def test_methods_of_the_parts_equal_the_originals(original):
-    ours, theirs = (small_model(source).blocks[0] for source in (cdm, original))
+    ours, theirs = (small_cdm(source).blocks[0] for source in (cdm, original))
     x, state, heads = torch.randn(2, 7, 24), torch.randn(2, 5, 24), torch.randn(2, 4, 3, 6)
     past = torch.randn(2, 2, 2, 3, 6).unbind()
     calls = [
@@ -106,8 +97,8 @@ def test_methods_of_the_parts_equal_the_originals(original):
 
 @pytest.mark.parametrize(("change", "name"), CHANGES)
 def test_a_change_acts_as_on_the_original(original, change, name):
-    ours, theirs = (small_model(source, n_layers=1) for source in (cdm, original))
-    tokens, targets = random_tokens(2, 2, 6)
+    ours, theirs = (small_cdm(source, n_layers=1) for source in (cdm, original))
+    tokens, targets = small_cdm.tokens(2, 2, 6)
     change(ours, name)
     change(theirs, name)
     loss = ours(tokens, targets=targets)
@@ -116,7 +107,7 @@ def test_a_change_acts_as_on_the_original(original, change, name):
 
 @pytest.mark.parametrize(("change", "name"), CHANGES)
 def test_a_change_acts_as_when_every_module_is_called(change, name):
-    model, (tokens, targets) = small_model(n_layers=1), random_tokens(2, 2, 6)
+    model, (tokens, targets) = small_cdm(n_layers=1), small_cdm.tokens(2, 2, 6)
     unchanged = model(tokens, targets=targets)
     change(model, name)
     loss = model(tokens, targets=targets)
@@ -133,13 +124,13 @@ def test_a_subclass_with_its_own_gates_is_obeyed():
         def compute_gates(self, h):
             return 0 * super().compute_gates(h)
 
-    block = small_model().blocks[0]
-    block.cdm = Closed(CDMConfigV2(**SIZES))
+    block = small_cdm().blocks[0]
+    block.cdm = Closed(CDMConfigV2(**small_cdm.sizes))
     assert not block(torch.randn(2, 5, 24))[1].any()
 
 
 def test_a_block_runs_one_input_product_and_builds_no_slots():
-    block, x = small_model().blocks[0], torch.randn(2, 7, 24, requires_grad=True)
+    block, x = small_cdm().blocks[0], torch.randn(2, 7, 24, requires_grad=True)
     with Shapes() as fused:
         block(x)
     products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -157,7 +148,7 @@ def test_a_block_runs_one_input_product_and_builds_no_slots():
 
 def products_of_weights(model):
     with Shapes() as run:
-        model(random_tokens(2, 7))
+        model(small_cdm.tokens(2, 7))
     return [
         shape[0]
         for op, shape in run.seen
@@ -169,13 +160,13 @@ def products_of_weights(model):
     "unlike",
     [
         lambda block: block.requires_grad_(False),
-        lambda block: setattr(block, "ffn", cdm.FFN(CDMConfigV2(**SIZES | {"d_ff": 7}))),
+        lambda block: setattr(block, "ffn", cdm.FFN(CDMConfigV2(**small_cdm.sizes | {"d_ff": 7}))),
         lambda block: add_bias(block, "self_attn.q_proj"),
         lambda block: block.compile(backend="eager"),
     ],
 )
 def test_blocks_are_prepared_at_once_only_if_they_are_alike(unlike):
-    model, (tokens, targets) = small_model(), random_tokens(2, 2, 6)
+    model, (tokens, targets) = small_cdm(), small_cdm.tokens(2, 2, 6)
     assert products_of_weights(model) == [2]
     unlike(model.blocks[1])
     assert products_of_weights(model) == [1, 1]
@@ -185,7 +176,7 @@ def test_blocks_are_prepared_at_once_only_if_they_are_alike(unlike):
 
 
 def test_steps_equal_a_whole_pass(backend, device):
-    block, x = small_model().blocks[0].to(device), torch.randn(2, 3, 24, device=device)
+    block, x = small_cdm().blocks[0].to(device), torch.randn(2, 3, 24, device=device)
     out, gates, slots = block(x, return_slots=True)
     assert_close(block(x)[0], out)
     state, past = block.cdm.slot_init.expand(2, -1, -1), None
@@ -198,10 +189,10 @@ def test_steps_equal_a_whole_pass(backend, device):
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=5).filter(any), st.booleans())
 def test_packed_documents_equal_separate_calls(device, lengths, build_slots):
-    model = small_model().to(device).double()
+    model = small_cdm().to(device).double()
     if build_slots:
         model.blocks[0].cdm.register_forward_hook(lambda *_: None)
-    tokens, targets = random_tokens(2, 1, sum(lengths), device=device)
+    tokens, targets = small_cdm.tokens(2, 1, sum(lengths), device=device)
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
     apart = [model(document) for document in tokens.split(lengths, 1) if document.numel()]
     logits = torch.cat([logits for logits, _ in apart], 1)
@@ -214,7 +205,7 @@ def test_packed_documents_equal_separate_calls(device, lengths, build_slots):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("cast", ["autocast", "weights"])
 def test_half_precision(device, dtype, cast):
-    model, (tokens, targets) = small_model().to(device), random_tokens(2, 4, 12, device=device)
+    model, (tokens, targets) = small_cdm().to(device), small_cdm.tokens(2, 4, 12, device=device)
     half = copy.deepcopy(model).to(dtype if cast == "weights" else torch.float32)
     with torch.autocast(device.type, dtype, enabled=cast == "autocast"):
         assert half(tokens)[0].dtype == dtype
@@ -235,8 +226,8 @@ def test_rope_tables_survive_a_cast():
 
 @pytest.mark.parametrize("mode", [CheckpointImpl.REENTRANT, CheckpointImpl.NO_REENTRANT])
 def test_checkpointed_blocks_drop_the_same_elements(backend, device, mode):
-    model = small_model(dropout=0.2).to(device)
-    tokens, targets = random_tokens(2, 1, 9, device=device)
+    model = small_cdm(dropout=0.2).to(device)
+    tokens, targets = small_cdm.tokens(2, 1, 9, device=device)
     offsets, results = torch.tensor([0, 4, 9], device=device), []
     parameters = dict(model.named_parameters())
     for _ in range(2):
@@ -252,14 +243,14 @@ def test_checkpointed_blocks_drop_the_same_elements(backend, device, mode):
 @pytest.mark.parametrize("packed", [False, True])
 def test_compiles_whole_with_dynamic_shapes(device, packed, compiler):
     torch.compiler.reset()
-    model = small_model(n_layers=1, max_len=64).to(device)
+    model = small_cdm(n_layers=1, max_len=64).to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
     for call, (batch, length) in enumerate([(3, 7), (4, 11)]):
         shape, options = (batch, length), {}
         if packed:
             shape = (1, 20 * length)
             options["cu_seqlens"] = torch.linspace(0, shape[1], batch + 2, device=device).int()
-        tokens, targets = (random_tokens(*shape, device=device) for _ in range(2))
+        tokens, targets = (small_cdm.tokens(*shape, device=device) for _ in range(2))
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             loss = compiled(tokens, targets=targets, **options)
         assert_same_loss(model, loss, model, model(tokens, targets=targets, **options))
@@ -268,10 +259,8 @@ def test_compiles_whole_with_dynamic_shapes(device, packed, compiler):
 @pytest.mark.slow
 def test_compiles_with_inductor_under_autocast(device):
     torch.compiler.reset()
-    model, (tokens, targets) = (
-        small_model(n_layers=1).to(device),
-        random_tokens(2, 4, 12, device=device),
-    )
+    model = small_cdm(n_layers=1).to(device)
+    tokens, targets = small_cdm.tokens(2, 4, 12, device=device)
     with torch.autocast(device.type, torch.bfloat16):
         loss = torch.compile(model, fullgraph=True)(tokens, targets=targets)
     expected = model(tokens, targets=targets)
@@ -279,7 +268,7 @@ def test_compiles_with_inductor_under_autocast(device):
 
 
 def test_reruns_are_bit_identical(device):
-    model, (tokens, targets) = small_model().to(device), random_tokens(2, 2, 12, device=device)
+    model, (tokens, targets) = small_cdm().to(device), small_cdm.tokens(2, 2, 12, device=device)
     first, second = (gradients(model, model(tokens, targets=targets)) for _ in range(2))
     assert_all_close(first, second, 0)
 
@@ -287,8 +276,8 @@ def test_reruns_are_bit_identical(device):
 @pytest.mark.parametrize("route", ["assign", "to_empty", "reset_parameters"])
 def test_built_on_the_meta_device(route):
     with torch.device("meta"):
-        model = CDMLanguageModelV2(CDMConfigV2(**SIZES))
-    source, tokens = small_model(), random_tokens(2, 5)
+        model = CDMLanguageModelV2(CDMConfigV2(**small_cdm.sizes))
+    source, tokens = small_cdm(), small_cdm.tokens(2, 5)
     assert model(tokens.to("meta"))[0].shape == (2, 5, 29)
     if route != "assign":
         model.to_empty(device="cpu")
@@ -315,11 +304,11 @@ def test_built_on_the_meta_device(route):
 )
 def test_bad_config(sizes, message):
     with pytest.raises(ValueError, match=message):
-        CDMConfigV2(**SIZES | sizes)
+        CDMConfigV2(**small_cdm.sizes | sizes)
 
 
 def test_bad_input():
-    model, tokens = small_model(), random_tokens(1, 13)
+    model, tokens = small_cdm(), small_cdm.tokens(1, 13)
     with pytest.raises(ValueError, match="at most max_len=12 tokens, got 13"):
         model(tokens)
     with pytest.raises(ValueError, match="idx must have shape"):
@@ -342,7 +331,7 @@ def test_bad_input():
 def test_a_captured_training_step_equals_eager(packed):
     from slotfuse.cuda_graph import CapturedStep
 
-    model = small_model(d_model=64, max_len=64).cuda()
+    model = small_cdm(d_model=64, max_len=64).cuda()
     parameters = list(model.parameters())
 
     def step(tokens, targets, offsets=None):
@@ -352,7 +341,7 @@ def test_a_captured_training_step_equals_eager(packed):
 
     captured = CapturedStep(step, torch.device("cuda"), warmup=2)
     for cut in range(5, 10):
-        inputs = [*random_tokens(2, 1, 60, device="cuda")]
+        inputs = [*small_cdm.tokens(2, 1, 60, device="cuda")]
         if packed:
             inputs.append(torch.tensor([0, cut, 60], device="cuda"))
         for actual, expected in zip(captured(*inputs), step(*inputs), strict=True):

@@ -5,8 +5,9 @@ from types import MethodType
 import pytest
 import torch
 import torch.nn.functional as F
-from cdm_samples import SIZES, Shapes, assert_same_loss, random_tokens, small_model, uncached
+from cdm_samples import Shapes, assert_same_loss, uncached
 from parity import unsettle
+from small_models import small_cdm
 
 from slotfuse.models import cdm
 
@@ -32,9 +33,9 @@ def by_position(memory, h):
 
 def with_rule(rule, version):
     if version == 2:
-        model, name, method = small_model(), "compute_gates", rule
+        model, name, method = small_cdm(), "compute_gates", rule
     else:
-        model = unsettle(cdm.CDMLanguageModelV3(cdm.CDMConfigV3(**SIZES)))
+        model = unsettle(cdm.CDMLanguageModelV3(cdm.CDMConfigV3(**small_cdm.sizes)))
         name, method = "compute_gates_and_route", lambda m, h: (rule(m, h), m.route(h).softmax(-1))
     first, second = (block.cdm for block in model.blocks)
     first.__class__ = type("Own", (type(first),), {name: method})
@@ -47,10 +48,8 @@ def with_rule(rule, version):
     ("rule", "tolerance"), [(independent, 1e-4), (cumulative, 1e-4), (hard, 1e-3)]
 )
 def test_training_builds_no_slots(rule, tolerance, version, backend, device):
-    model, (tokens, targets) = (
-        with_rule(rule, version).to(device),
-        random_tokens(2, 2, 7, device=device),
-    )
+    model = with_rule(rule, version).to(device)
+    tokens, targets = small_cdm.tokens(2, 2, 7, device=device)
     with Shapes() as run:
         loss = model(tokens, targets=targets)
     assert (2, 7, 5, 24) not in [shape for _, shape in run.seen]
@@ -62,7 +61,7 @@ def test_training_builds_no_slots(rule, tolerance, version, backend, device):
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("rule", [independent, hard, cumulative, by_position])
 def test_generation_is_exact_and_cached_if_it_can_be(rule, version):
-    model, prompt = with_rule(rule, version).double(), random_tokens(4)
+    model, prompt = with_rule(rule, version).double(), small_cdm.tokens(4)
     model.head.weight = torch.nn.Parameter(torch.randn_like(model.head.weight))
     with Shapes() as run:
         tokens = model.generate(prompt[None], 7, temperature=0)

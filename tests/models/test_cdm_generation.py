@@ -1,28 +1,20 @@
 import pytest
 import torch
-from cdm_samples import (
-    hook,
-    lora,
-    override,
-    parametrize,
-    random_tokens,
-    small_model,
-    uncached,
-    wrap,
-)
+from cdm_samples import hook, lora, override, parametrize, uncached, wrap
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from parity import recorded
 from replaying import replaying
 from serving_samples import logits_of
+from small_models import small_cdm
 
 from slotfuse.models import cdm, decoding
+from slotfuse.testing import assert_close
 
 
 def lively_model():
     """With a tied head, a random model would mostly repeat its last token."""
-    model = small_model().double().eval()
+    model = small_cdm().double().eval()
     model.head.weight = torch.nn.Parameter(torch.randn_like(model.head.weight))
     return model
 
@@ -43,7 +35,7 @@ def test_greedy_equals_the_recording(device, method):
 
 
 def test_cached_steps_on_either_backend(backend, device):
-    model, prompts = lively_model().float().to(device), random_tokens(2, 4, device=device)
+    model, prompts = lively_model().float().to(device), small_cdm.tokens(2, 4, device=device)
     tokens = model.generate(prompts, 3, temperature=0, prompt_lengths=[4, 2])
     assert torch.equal(model(tokens[:1, :6])[0].argmax(-1)[0, 3:], tokens[0, 4:])
     assert torch.equal(model(tokens[1:, :4])[0].argmax(-1)[0, 1:], tokens[1, 2:5])
@@ -52,7 +44,7 @@ def test_cached_steps_on_either_backend(backend, device):
 @given(st.lists(st.integers(1, 14), min_size=1, max_size=3), st.integers(0, 14))
 def test_ragged_prompts_equal_the_uncached_path(device, lengths, max_new):
     model = lively_model().to(device)
-    prompts = random_tokens(len(lengths), max(lengths), device=device)
+    prompts = small_cdm.tokens(len(lengths), max(lengths), device=device)
     tokens = model.generate(prompts, max_new, temperature=0, prompt_lengths=lengths)
     assert tokens.shape == (len(lengths), max(lengths) + max_new)
     for row, prompt, length in zip(tokens, prompts, lengths, strict=True):
@@ -61,7 +53,7 @@ def test_ragged_prompts_equal_the_uncached_path(device, lengths, max_new):
 
 @pytest.mark.parametrize("lengths", [[1, 1], [4, 2]])
 def test_steps_can_be_replayed(lengths):
-    model, prompts = lively_model(), random_tokens(2, 4)
+    model, prompts = lively_model(), small_cdm.tokens(2, 4)
     options = {"prompt_lengths": lengths, "seed": 3, "top_k": 5}
     expected = model.generate(prompts, 18, **options)
     text, snapshots = model.generate_with_slots(prompts, 18, Tokenizer(), seed=3)
@@ -77,7 +69,7 @@ def test_steps_can_be_replayed(lengths):
 def test_each_call_sees_the_weights_and_shapes_of_that_moment(device):
     model = lively_model().to(device)
     for shape in (1, 2), (1, 2), (3, 2), (3, 5):
-        prompts = random_tokens(*shape, device=device)
+        prompts = small_cdm.tokens(*shape, device=device)
         for parameter in model.parameters():
             parameter.data += 0.2 * torch.randn_like(parameter)
         tokens = model.generate(prompts, 7, temperature=0)
@@ -100,7 +92,7 @@ def test_each_call_sees_the_weights_and_shapes_of_that_moment(device):
     ],
 )
 def test_changes_take_effect(device, change, name):
-    model, prompts = lively_model().to(device), random_tokens(2, 4, device=device)
+    model, prompts = lively_model().to(device), small_cdm.tokens(2, 4, device=device)
     change(model, name)
     tokens = model.generate(prompts, 10, temperature=0, prompt_lengths=[4, 2])
     assert torch.equal(tokens[0], uncached(model, prompts[0], 10))
@@ -110,15 +102,15 @@ def test_changes_take_effect(device, change, name):
 def test_hooks_see_whole_sequences():
     model, lengths = lively_model(), []
     model.blocks[1].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
-    model.generate(random_tokens(1, 10), 4)
+    model.generate(small_cdm.tokens(1, 10), 4)
     assert lengths == [10, 11, 12, 12]
     model.register_forward_hook(lambda _, args, out: (out[0] + 99 * (torch.arange(29) == 7), 0))
-    assert model.generate(random_tokens(1, 3), 2)[0, 3:].tolist() == [7, 7]
+    assert model.generate(small_cdm.tokens(1, 3), 2)[0, 3:].tolist() == [7, 7]
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, "autocast"])
 def test_under_other_modes(device, context):
-    model, prompts = lively_model().float().to(device), random_tokens(2, 3, device=device)
+    model, prompts = lively_model().float().to(device), small_cdm.tokens(2, 3, device=device)
     with torch.autocast(device.type, torch.bfloat16) if context == "autocast" else context():
         tokens = model.generate(prompts, 6, temperature=0)
         logits = model(tokens[:, :-1])[0][:, 2:].float()
@@ -129,8 +121,8 @@ def test_under_other_modes(device, context):
 def test_sampling_and_snapshots_equal_the_originals(originals):
     import cdm_model_v2
 
-    ours, theirs = small_model(), small_model(cdm_model_v2)
-    prompts, results = random_tokens(2, 5), []
+    ours, theirs = small_cdm(), small_cdm(cdm_model_v2)
+    prompts, results = small_cdm.tokens(2, 5), []
     for model in ours, theirs:
         torch.manual_seed(1)
         tokens = model.generate(prompts, 11, 1.5, 9)
@@ -144,7 +136,7 @@ def test_sampling_and_snapshots_equal_the_originals(originals):
 
 
 def test_snapshots_hold_the_gates_of_the_step(device):
-    model, prompt = lively_model().to(device), random_tokens(1, 3, device=device)
+    model, prompt = lively_model().to(device), small_cdm.tokens(1, 3, device=device)
     text, snapshots = model.generate_with_slots(prompt, 6, Tokenizer(), temperature=0)
     tokens = uncached(model, prompt[0], 6)
     layers = [routing.gates for routing in model.run_blocks(tokens[None])[1]]
@@ -158,6 +150,6 @@ def test_snapshots_hold_the_gates_of_the_step(device):
 def test_a_block_of_full_width_gives_the_logits_of_a_whole_pass(device):
     """On a CPU, matrices of this size take another library."""
     model = cdm.CDMLanguageModelV2(cdm.CDMConfigV2(vocab_size=400, n_layers=1)).to(device).eval()
-    prompts = random_tokens(2, 3, device=device)
+    prompts = small_cdm.tokens(2, 3, device=device)
     found = logits_of(model, prompts, 3).transpose(0, 1)
     assert_close(found, model(torch.cat([prompts, found[:, :2].argmax(-1)], 1))[0][:, 2:])

@@ -5,14 +5,15 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from cdm_samples import Shapes, assert_same_loss, random_tokens, small_model
+from cdm_samples import Shapes, assert_same_loss
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
+from small_models import small_cdm
 from with_pytorch import check_compiles_once, check_replays
 
 from slotfuse.models.cdm import marginal_entropy_loss
 from slotfuse.nn import documents
+from slotfuse.testing import assert_close
 
 JUNK = st.sampled_from([0, 3, -100, -1, 10**6])
 
@@ -28,8 +29,8 @@ def loss_of_each_alone(model, sequences):
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=3).filter(lambda n: max(n) > 2), JUNK)
 def test_padding_follows_the_last_target(device, lengths, junk):
-    model = small_model(n_layers=1).to(device).double()
-    tokens, targets = random_tokens(2, len(lengths), 9, device=device)
+    model = small_cdm(n_layers=1).to(device).double()
+    tokens, targets = small_cdm.tokens(2, len(lengths), 9, device=device)
     for row, length in enumerate(lengths):
         targets[row, : length // 2] = -100  # a prompt, whose tokens are real
         tokens[row, length:], targets[row, length:] = junk, -100
@@ -44,9 +45,9 @@ def test_padding_follows_the_last_target(device, lengths, junk):
     st.sampled_from([torch.bool, torch.long, torch.float32]),
 )
 def test_a_mask_marks_padding_anywhere(device, marks, junk, dtype):
-    model = small_model(n_layers=1).to(device).double()
+    model = small_cdm(n_layers=1).to(device).double()
     real = torch.tensor(marks, device=device).view(2, 9)
-    tokens, targets = random_tokens(2, 2, 9, device=device).masked_fill(~real, junk)
+    tokens, targets = small_cdm.tokens(2, 2, 9, device=device).masked_fill(~real, junk)
     alone = [(tokens[row, real[row]], targets[row, real[row]]) for row in range(2)]
     loss = model(tokens, targets=targets, attention_mask=real.to(dtype))
     assert_same_loss(model, loss, model, loss_of_each_alone(model, alone), 1e-8)
@@ -61,8 +62,8 @@ def test_a_mask_marks_padding_anywhere(device, marks, junk, dtype):
 def test_a_packed_row_with_a_padded_tail(device, offsets, with_mask, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
         monkeypatch.setattr(documents, "can_read", lambda _: False)
-    model = small_model(n_layers=1).to(device).double()
-    tokens, targets = random_tokens(2, 1, 42, device=device)  # the tail is longer than max_len
+    model = small_cdm(n_layers=1).to(device).double()
+    tokens, targets = small_cdm.tokens(2, 1, 42, device=device)  # the tail is longer than max_len
     tokens[0, 12:], targets[0, 12:] = -7, 3 if with_mask else -100
     mask = (torch.arange(42, device=device) < 12)[None] if with_mask else None
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
@@ -72,7 +73,7 @@ def test_a_packed_row_with_a_padded_tail(device, offsets, with_mask, as_on_a_gpu
 
 
 def test_each_packed_document_is_as_if_alone():
-    model, (tokens, targets) = small_model(n_layers=1).double(), random_tokens(2, 1, 14)
+    model, (tokens, targets) = small_cdm(n_layers=1).double(), small_cdm.tokens(2, 1, 14)
     targets[0, [4, 5, 12, 13]] = -100
     loss = model(tokens, targets=targets, cu_seqlens=torch.tensor([0, 6, 14]))
     real = [(tokens[0, a:b], targets[0, a:b]) for a, b in [(0, 4), (6, 12)]]
@@ -80,7 +81,7 @@ def test_each_packed_document_is_as_if_alone():
 
 
 def test_a_mask_moves_the_offsets_of_packed_documents():
-    model, tokens = small_model(n_layers=1).double(), random_tokens(1, 10)
+    model, tokens = small_cdm(n_layers=1).double(), small_cdm.tokens(1, 10)
     real = torch.tensor([[0, 0, 1, 1, 1, 0, 1, 1, 0, 1]]).bool()
     logits, aux_loss = model(tokens, attention_mask=real, cu_seqlens=torch.tensor([1, 6, 10]))
     expected = model(tokens[real][None], cu_seqlens=torch.tensor([0, 3, 6]))
@@ -89,33 +90,33 @@ def test_a_mask_moves_the_offsets_of_packed_documents():
 
 
 def test_nothing_but_padding_gives_zero():
-    model, tokens = small_model(n_layers=1), random_tokens(2, 5)
+    model, tokens = small_cdm(n_layers=1), small_cdm.tokens(2, 5)
     loss = model(tokens, targets=torch.full_like(tokens, -100))
     assert not any(x.any() for x in (loss, *torch.autograd.grad(loss, list(model.parameters()))))
 
 
 @pytest.mark.parametrize("offsets", [[0, 5, 9], [2, 5, 10], [0, 13, 14]], ids=str)
 def test_offsets_must_cover_the_real_tokens_in_short_documents(offsets):
-    tokens = random_tokens(1, offsets[-1] + (offsets[-1] == 9))
+    tokens = small_cdm.tokens(1, offsets[-1] + (offsets[-1] == 9))
     with pytest.raises(ValueError, match="cu_seqlens must rise from 0 to T"):
-        small_model(n_layers=1)(tokens, targets=tokens, cu_seqlens=torch.tensor(offsets))
+        small_cdm(n_layers=1)(tokens, targets=tokens, cu_seqlens=torch.tensor(offsets))
 
 
 def test_a_block_refuses_a_document_longer_than_max_len():
-    block, x = small_model(n_layers=1).blocks[0], torch.randn(1, 15, 24)
+    block, x = small_cdm(n_layers=1).blocks[0], torch.randn(1, 15, 24)
     for call in block, block.self_attn, lambda *args, **more: block(*args, True, **more):
         with pytest.raises(ValueError, match=r"at most max_len=12, got \[0, 2, 15\]"):
             call(x, cu_seqlens=torch.tensor([0, 2, 15]))
 
 
 def test_a_mask_of_another_shape_is_refused():
-    tokens = random_tokens(2, 5)
+    tokens = small_cdm.tokens(2, 5)
     with pytest.raises(ValueError, match=r"attention_mask must have shape \[B=2, T=5\]"):
-        small_model(n_layers=1)(tokens, attention_mask=torch.ones(2, 4))
+        small_cdm(n_layers=1)(tokens, attention_mask=torch.ones(2, 4))
 
 
 def test_the_host_reads_no_mask():
-    model, (tokens, targets) = small_model(n_layers=1), random_tokens(2, 2, 6)
+    model, (tokens, targets) = small_cdm(n_layers=1), small_cdm.tokens(2, 2, 6)
     mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
     check_replays(lambda: [model(tokens, targets=targets, attention_mask=mask)], mask)
 
@@ -123,7 +124,7 @@ def test_the_host_reads_no_mask():
 @pytest.mark.slow
 def test_a_mask_compiles():
     mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
-    check_compiles_once(small_model(n_layers=1), [random_tokens(2, 7)], attention_mask=mask)
+    check_compiles_once(small_cdm(n_layers=1), [small_cdm.tokens(2, 7)], attention_mask=mask)
 
 
 def test_the_packed_entropy_loss_is_linear_in_memory():

@@ -6,19 +6,10 @@ from types import ModuleType
 
 import pytest
 import torch
-from cdm_samples import (
-    SIZES,
-    Shapes,
-    assert_same_loss,
-    hook,
-    lora,
-    loss_from_logits,
-    random_tokens,
-    uncached,
-)
-from judging import assert_close
-from parity import assert_all_close, gradients, recorded, unsettle
+from cdm_samples import Shapes, assert_same_loss, hook, lora, loss_from_logits, uncached
+from parity import assert_all_close, gradients, recorded
 from patch_samples import doubted
+from small_models import small_cdm_v3
 from torch.utils._pytree import tree_leaves
 
 import slotfuse
@@ -29,17 +20,12 @@ from slotfuse.models import (
     CheckpointError,
     cdm,
 )
+from slotfuse.testing import assert_close
 
 
 @pytest.fixture
 def original(originals):
     return pytest.importorskip("cdm_model_v3")
-
-
-def small_model(source=cdm, **sizes):
-    torch.manual_seed(0)
-    config = source.CDMConfigV3(**SIZES | {"lbl_coeff": 0.4, "alpha_init": 0.5} | sizes)
-    return unsettle(source.CDMLanguageModelV3(config))
 
 
 def recorded_model():
@@ -71,17 +57,17 @@ def test_equals_the_recording(backend, device):
 )
 @pytest.mark.parametrize("sizes", [{}, {"entropy_reg": 0.0}, {"lbl_coeff": 0.0}], ids=str)
 def test_equals_the_original(original, sizes, change, name):
-    ours, theirs = (small_model(source, **sizes) for source in (cdm, original))
+    ours, theirs = (small_cdm_v3(source, **sizes) for source in (cdm, original))
     assert list(ours.state_dict()) == list(theirs.state_dict())
     change(ours, name)
     change(theirs, name)
-    tokens, targets = random_tokens(2, 3, 12)
+    tokens, targets = small_cdm_v3.tokens(2, 3, 12)
     for loss in ours(tokens, targets=targets), loss_from_logits(ours, tokens, targets):
         assert_same_loss(ours, loss, theirs, loss_from_logits(theirs, tokens, targets))
 
 
 def test_methods_of_the_parts_equal_the_originals(original):
-    ours, theirs = (small_model(source) for source in (cdm, original))
+    ours, theirs = (small_cdm_v3(source) for source in (cdm, original))
     x, state = torch.randn(2, 7, 24), torch.randn(2, 5, 24)
     calls = [
         lambda block: block(x),
@@ -101,7 +87,9 @@ def test_methods_of_the_parts_equal_the_originals(original):
 
 
 def test_patch_gives_the_original_all_of_our_paths(original):
-    ours, theirs, (tokens, targets) = small_model(), small_model(original), random_tokens(2, 2, 7)
+    ours = small_cdm_v3()
+    theirs = small_cdm_v3(original)
+    tokens, targets = small_cdm_v3.tokens(2, 2, 7)
     expected = gradients(theirs, loss_from_logits(theirs, tokens, targets))
     assert not doubted(slotfuse.patch(theirs))
     assert isinstance(theirs, CDMLanguageModelV3)
@@ -120,7 +108,7 @@ def test_patch_gives_the_original_all_of_our_paths(original):
 def test_force_knows_v3_without_its_source(original):
     source = ModuleType(original.__name__)
     exec(inspect.getsource(original), vars(source))
-    model = small_model(source)
+    model = small_cdm_v3(source)
     assert not doubted(slotfuse.patch(model, force=True))
     assert isinstance(model, CDMLanguageModelV3)
 
@@ -135,10 +123,8 @@ def test_cached_generation_is_exact(device):
 
 
 def test_the_shares_of_uneven_batches_add_up(device):
-    model, (tokens, targets) = (
-        small_model().double().to(device),
-        random_tokens(2, 3, 9, device=device),
-    )
+    model = small_cdm_v3().double().to(device)
+    tokens, targets = small_cdm_v3.tokens(2, 3, 9, device=device)
     targets[0, 4:] = targets[1, :3] = -100
     whole = model(tokens, targets=targets, return_terms=True)
     counts = {name: count.item() for name, count in whole.counts.items()}
@@ -154,10 +140,8 @@ def test_the_shares_of_uneven_batches_add_up(device):
 
 
 def test_padding_enters_no_loss(device):
-    model, (tokens, targets) = (
-        small_model().double().to(device),
-        random_tokens(2, 2, 9, device=device),
-    )
+    model = small_cdm_v3().double().to(device)
+    tokens, targets = small_cdm_v3.tokens(2, 2, 9, device=device)
     mask = torch.ones_like(tokens)
     mask[0, :3] = mask[1] = 0
     padded = model(tokens, targets=targets, attention_mask=mask)
@@ -166,7 +150,7 @@ def test_padding_enters_no_loss(device):
 
 
 def test_per_sample_gradients():
-    model, (tokens, targets) = small_model(), random_tokens(2, 2, 1, 6)
+    model, (tokens, targets) = small_cdm_v3(), small_cdm_v3.tokens(2, 2, 1, 6)
     grad = torch.func.grad(lambda weights, *args: torch.func.functional_call(model, weights, args))
     actual = torch.vmap(grad, (None, 0, 0))(dict(model.named_parameters()), tokens, targets)
     expected = gradients(model, model(tokens[1], targets[1]))
@@ -175,7 +159,7 @@ def test_per_sample_gradients():
 
 def test_compiles_whole():
     torch.compiler.reset()
-    model, (tokens, targets) = small_model(dropout=0.2), random_tokens(2, 2, 6)
+    model, (tokens, targets) = small_cdm_v3(dropout=0.2), small_cdm_v3.tokens(2, 2, 6)
     losses = []
     for run in model, torch.compile(model, fullgraph=True, backend="eager"):
         torch.manual_seed(1)
@@ -186,14 +170,14 @@ def test_compiles_whole():
 def test_v5_has_the_authors_size_and_can_start_on_the_meta_device():
     with torch.device("meta"):
         v5 = CDMLanguageModelV3(CDMConfigV3(d_model=512, n_layers=12, d_ff=2048))
-        model = small_model()
+        model = small_cdm_v3()
     assert v5.param_count() == 85_728_652
     model.to_empty(device="cpu").reset_parameters()
     assert model.get_alpha_stats()["layer_1"]["slot_4"] == 0.6225
 
 
 def test_a_checkpoint_in_the_authors_layout_opens_as_v3_only(tmp_path):
-    model, path = small_model(dropout=0.1), tmp_path / "model.pt"
+    model, path = small_cdm_v3(dropout=0.1), tmp_path / "model.pt"
     config = asdict(model.cfg) | {"architecture": "CDM_V3", "batch_size": 8, "lr": 3e-4}
     del config["dropout"]
     torch.save({"step": 1, "model_state": model.state_dict(), "config": config}, path)

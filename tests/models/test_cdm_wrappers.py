@@ -6,9 +6,9 @@ from functools import partial
 import accelerate
 import pytest
 import torch
-from cdm_samples import Shapes, assert_same_loss, loss_from_logits, random_tokens, small_model
-from judging import assert_close
+from cdm_samples import Shapes, assert_same_loss, loss_from_logits
 from parity import assert_all_close, gradients, unsettle
+from small_models import small_cdm
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from with_pytorch import data_parallel_replica, fully_sharded, world_of_one
@@ -16,6 +16,7 @@ from with_pytorch import data_parallel_replica, fully_sharded, world_of_one
 from slotfuse.models.decoding import release
 from slotfuse.nn import projections
 from slotfuse.nn.fusion import can_capture
+from slotfuse.testing import assert_close
 
 
 def operators(run):
@@ -26,7 +27,7 @@ def operators(run):
 
 @pytest.mark.parametrize("keep_fp32_wrapper", [False, True])
 def test_generation_is_cached_again_after_unwrap_model(keep_fp32_wrapper):
-    model, tokens = small_model(), random_tokens(2, 4)
+    model, tokens = small_cdm(), small_cdm.tokens(2, 4)
     generate = partial(model.generate, tokens, 6, temperature=0)
     with torch.autocast("cpu", torch.bfloat16, keep_fp32_wrapper):
         before = operators(generate)
@@ -43,7 +44,7 @@ def test_generation_is_cached_again_after_unwrap_model(keep_fp32_wrapper):
 
 
 def test_blocks_are_fused_again_after_offloading():
-    model, tokens = small_model(), random_tokens(2, 4)
+    model, tokens = small_cdm(), small_cdm.tokens(2, 4)
     before, expected = operators(lambda: model(tokens)), model(tokens)[0]
     accelerate.cpu_offload(model, torch.device("cpu"))
     assert_close(model(tokens)[0], expected)
@@ -52,7 +53,7 @@ def test_blocks_are_fused_again_after_offloading():
 
 
 def test_a_data_parallel_replica_is_fused_and_right():
-    model, (tokens, targets) = small_model(), random_tokens(2, 2, 6)
+    model, (tokens, targets) = small_cdm(), small_cdm.tokens(2, 2, 6)
     replica = data_parallel_replica(model)
     assert operators(lambda: replica(tokens)) == operators(lambda: model(tokens))
     assert_same_loss(model, replica(tokens, targets), model, model(tokens, targets))
@@ -60,7 +61,7 @@ def test_a_data_parallel_replica_is_fused_and_right():
 
 @pytest.mark.parametrize("each_layer", [False, True])
 def test_fsdp2_with_bfloat16_parameters(each_layer):
-    model, (tokens, targets) = small_model(), random_tokens(2, 4, 12)
+    model, (tokens, targets) = small_cdm(), small_cdm.tokens(2, 4, 12)
     half = copy.deepcopy(model).bfloat16()
     expected = gradients(half, half(tokens, targets))
     with world_of_one():
@@ -74,11 +75,11 @@ def test_fsdp2_with_bfloat16_parameters(each_layer):
 
 def test_fsdp2_from_the_meta_device():
     with torch.device("meta"):
-        model = small_model()
+        model = small_cdm()
     with world_of_one():
         fully_sharded(model, model.blocks).to_empty(device="cpu")
         assert model.head.weight is model.embed.weight
-        assert_all_close(dict(model.named_buffers()), dict(small_model().named_buffers()), 0)
+        assert_all_close(dict(model.named_buffers()), dict(small_cdm().named_buffers()), 0)
 
 
 def test_peft_lora_stays_slot_free_and_cached():
@@ -86,9 +87,9 @@ def test_peft_lora_stays_slot_free_and_cached():
 
     targets = ["q_proj", "k_proj", "v_proj", "write_proj", "route", "up"]
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
-    model, tokens = peft.get_peft_model(small_model().double(), config), random_tokens(2, 7)
+    model, tokens = peft.get_peft_model(small_cdm().double(), config), small_cdm.tokens(2, 7)
     merged = copy.deepcopy(model).merge_and_unload()
-    assert not torch.allclose(merged(tokens)[0], small_model().double()(tokens)[0])
+    assert not torch.allclose(merged(tokens)[0], small_cdm().double()(tokens)[0])
     assert_close(model(tokens)[0], merged(tokens)[0], 1e-6)
     trained = operators(lambda: model(tokens, targets=tokens).backward())
     assert (2, 7, 5, 24) not in [shape for _, shape in trained]
@@ -102,7 +103,7 @@ def test_peft_lora_stays_slot_free_and_cached():
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_generate_takes_tokens_that_the_embedding_has_gained(in_place):
-    model, grown = small_model(), unsettle(nn.Embedding(40, 24))
+    model, grown = small_cdm(), unsettle(nn.Embedding(40, 24))
     if in_place:
         model.embed.weight = grown.weight
     else:
@@ -117,7 +118,7 @@ def test_generate_takes_tokens_that_the_embedding_has_gained(in_place):
 
 @pytest.mark.parametrize("offsets", [None, [0, 2, 6]])
 def test_func_grad_through_targets(offsets):
-    model, (tokens, targets) = small_model(n_layers=1), random_tokens(2, 1, 6)
+    model, (tokens, targets) = small_cdm(n_layers=1), small_cdm.tokens(2, 1, 6)
     options = {} if offsets is None else {"cu_seqlens": torch.tensor(offsets)}
     loss = partial(torch.func.functional_call, model, args=(tokens, targets), kwargs=options)
     actual = torch.func.grad(loss)(dict(model.named_parameters()))
@@ -125,7 +126,7 @@ def test_func_grad_through_targets(offsets):
 
 
 def test_per_sample_gradients():
-    model, (tokens, targets) = small_model(n_layers=1), random_tokens(2, 3, 1, 6)
+    model, (tokens, targets) = small_cdm(n_layers=1), small_cdm.tokens(2, 3, 1, 6)
     targets[1, 0, 4:] = -100
     grad = torch.func.grad(lambda weights, *args: torch.func.functional_call(model, weights, args))
     actual = torch.vmap(grad, (None, 0, 0))(dict(model.named_parameters()), tokens, targets)
@@ -135,7 +136,7 @@ def test_per_sample_gradients():
 
 def test_selective_checkpointing_with_a_padded_head(monkeypatch):
     monkeypatch.setitem(projections.COLUMN_ALIGNMENT, "cpu", 64)
-    model, (tokens, targets), aten = small_model(), random_tokens(2, 2, 6), torch.ops.aten
+    model, (tokens, targets), aten = small_cdm(), small_cdm.tokens(2, 2, 6), torch.ops.aten
     kept = [aten.mm.default, aten.addmm.default, aten._log_softmax.default]
     contexts = partial(create_selective_checkpoint_contexts, kept)
     loss = checkpoint(model, tokens, targets, use_reentrant=False, context_fn=contexts)

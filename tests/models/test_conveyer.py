@@ -6,15 +6,16 @@ import inspect
 
 import pytest
 import torch
-from conveyer_plain import SMALL, SWITCHES, original_of, random_tokens, run_ticks, small_model
-from judging import assert_close
+from conveyer_samples import SWITCHES, original_of, run_ticks
 from parity import assert_all_close, recorded
 from replaying import ReplayedStep
+from small_models import small_conveyer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import slotfuse
 from slotfuse.models import conveyer
 from slotfuse.models.conveyer import BeltState, ConveyerConfig, ConveyerDiffusionLM
+from slotfuse.testing import assert_close
 
 
 def assert_same_ticks(model, other, tokens, **options):
@@ -30,19 +31,19 @@ def first_tick(model, batch=2):
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_ticks_equal_the_originals(originals, device, switch):
-    model = small_model(**SWITCHES[switch]).to(device)
-    assert_same_ticks(model, original_of(model), random_tokens(2, 9, device=device))
+    model = small_conveyer(**SWITCHES[switch]).to(device)
+    assert_same_ticks(model, original_of(model), small_conveyer.tokens(2, 9, device=device))
 
 
 @pytest.mark.parametrize("active_slots", [1, 3, 4, 5])
 def test_ticks_on_part_of_the_belt_equal_the_originals(originals, active_slots):
-    model = small_model(causal_belt_only=active_slots == 5)
+    model = small_conveyer(causal_belt_only=active_slots == 5)
     options = {"active_slots": active_slots, "deterministic": True}
-    assert_same_ticks(model, original_of(model), random_tokens(2, 9), **options)
+    assert_same_ticks(model, original_of(model), small_conveyer.tokens(2, 9), **options)
 
 
 def test_ticks_under_autocast_have_the_originals_dtypes(originals):
-    model, tokens = small_model(), random_tokens(2, 9)
+    model, tokens = small_conveyer(), small_conveyer.tokens(2, 9)
     with torch.autocast("cpu", torch.bfloat16):
         ours, theirs = (run_ticks(each, tokens)[0] for each in (model, original_of(model)))
     assert {n: x.dtype for n, x in ours.items()} == {n: x.dtype for n, x in theirs.items()}
@@ -64,9 +65,9 @@ def test_the_same_seed_gives_the_originals_weights_and_schedules(originals):
 
     assert vars(ConveyerConfig()) == vars(ModelConfig())
     torch.manual_seed(3)
-    model = ConveyerDiffusionLM(ConveyerConfig(**SMALL))
+    model = ConveyerDiffusionLM(ConveyerConfig(**small_conveyer.sizes))
     torch.manual_seed(3)
-    original = Original(ModelConfig(**SMALL))
+    original = Original(ModelConfig(**small_conveyer.sizes))
     assert list(model.state_dict()) == list(original.state_dict())
     assert_all_close(model.state_dict(), original.state_dict(), 0)
     schedules = {name: getattr(model, name) for name in model.table_names}
@@ -96,7 +97,7 @@ def test_every_public_method_takes_the_originals_arguments(originals):
 def test_a_block_alone_equals_the_originals(originals, rows, is_causal):
     from conveyer.model import apply_rope
 
-    model = small_model()
+    model = small_conveyer()
     original = original_of(model)
     positions, x = torch.randint(300, (*rows, 4)), torch.randn(2, 4, 16)
     phases = model.rope.get_cos_sin(positions)
@@ -114,8 +115,8 @@ def test_a_block_alone_equals_the_originals(originals, rows, is_causal):
 
 
 def test_states_pass_between_the_original_and_ours(originals):
-    model = small_model(spawn_noise_std=0.0)
-    original, tokens = original_of(model), random_tokens(2, 4)
+    model = small_conveyer(spawn_noise_std=0.0)
+    original, tokens = original_of(model), small_conveyer.tokens(2, 4)
 
     def logits(first, second):
         cache = second.append_committed_token(tokens[:, 3], first.prefill_prefix(tokens[:, :3]))
@@ -128,24 +129,24 @@ def test_states_pass_between_the_original_and_ours(originals):
 
 
 def test_the_originals_own_blocks_still_run_inside_ours(originals):
-    model = small_model()
+    model = small_conveyer()
     original = original_of(model)
     mixed = copy.deepcopy(model)
     mixed.blocks[0], mixed.final_norm = original.blocks[0], original.final_norm
     mixed.blocks[1].attn, mixed.blocks[1].ffn = original.blocks[1].attn, original.blocks[1].ffn
-    assert_same_ticks(mixed, model, random_tokens(2, 9))
+    assert_same_ticks(mixed, model, small_conveyer.tokens(2, 9))
 
 
 def test_a_tick_reads_nothing_on_the_host_and_shifts_nothing_vocabulary_wide():
-    model = small_model()
-    out, tokens = first_tick(model), random_tokens(2, 7)
+    model = small_conveyer()
+    out, tokens = first_tick(model), small_conveyer.tokens(2, 7)
     cache = model.prefill_prefix(tokens)
 
     def tick():
         belt = model.shift_belt_left(out, 0, False, tokens, tokens > 9).detach()
         results = [result for *_, result in recorder.recording if torch.is_tensor(result)]
         assert results
-        assert all(result.shape[-1] != SMALL["vocab_size"] for result in results)
+        assert all(result.shape[-1] != small_conveyer.sizes["vocab_size"] for result in results)
         model.forward_belt(belt, model.append_committed_token(tokens[:, 0], cache))
 
     recorder = ReplayedStep(tick, None, warmup=0)
@@ -153,8 +154,8 @@ def test_a_tick_reads_nothing_on_the_host_and_shifts_nothing_vocabulary_wide():
 
 
 def test_the_methods_have_a_second_derivative_after_the_chosen_backends_have_ended():
-    model = small_model(n_layers=1, d_model=4, belt_size=4).double()
-    cache = model.prefill_prefix(random_tokens(1, 2)).detach()
+    model = small_conveyer(n_layers=1, d_model=4, belt_size=4).double()
+    cache = model.prefill_prefix(small_conveyer.tokens(1, 2)).detach()
 
     def logits(e):
         with slotfuse.use_backend("reference"), sdpa_kernel(SDPBackend.MATH):
@@ -165,7 +166,7 @@ def test_the_methods_have_a_second_derivative_after_the_chosen_backends_have_end
 
 
 def test_lazy_fields_behave_as_a_dataclasss():
-    model = small_model()
+    model = small_conveyer()
     out = first_tick(model)
     belt = model.shift_belt_left(out, 0)
     detached = copy.deepcopy(belt.detach())
@@ -183,12 +184,12 @@ def test_lazy_fields_behave_as_a_dataclasss():
 
 
 def test_a_tick_compiles_whole():
-    model = small_model(n_layers=1, spawn_noise_std=0.0)
+    model = small_conveyer(n_layers=1, spawn_noise_std=0.0)
 
     def tick(belt, tokens):
         return model.shift_belt_left(model.forward_belt(belt, model.prefill_prefix(tokens)), 3)
 
-    arguments = model.init_empty_belt(2, 3, "cpu").detach(), random_tokens(2, 3)
+    arguments = model.init_empty_belt(2, 3, "cpu").detach(), small_conveyer.tokens(2, 3)
     actual, expected = (
         torch.compile(tick, fullgraph=True, backend="eager")(*arguments),
         tick(*arguments),
@@ -198,7 +199,7 @@ def test_a_tick_compiles_whole():
 
 
 def test_far_positions_keep_their_phases_in_bfloat16():
-    model = small_model().bfloat16()
+    model = small_conveyer().bfloat16()
     cos, _ = model.rope.get_cos_sin(torch.tensor([5000]))
     assert_close(cos[0], (5000 * 10000 ** -(torch.arange(4.0).double() / 4)).cos(), 1e-3)
     belt = model.shift_belt_left(first_tick(model), 0)
@@ -207,7 +208,7 @@ def test_far_positions_keep_their_phases_in_bfloat16():
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_model_built_on_the_meta_device_loads_and_runs(assign):
-    model, tokens = small_model(), random_tokens(2, 9)
+    model, tokens = small_conveyer(), small_conveyer.tokens(2, 9)
     with torch.device("meta"):
         late = ConveyerDiffusionLM(model.cfg)
     assert late(tokens.to("meta"), targets=tokens.to("meta")).shape == ()
@@ -231,11 +232,11 @@ def test_a_model_built_on_the_meta_device_loads_and_runs(assign):
 )
 def test_a_bad_config_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
-        small_model(**change)
+        small_conveyer(**change)
 
 
 def test_bad_arguments_are_refused():
-    model, tokens = small_model(), random_tokens(2, 7)
+    model, tokens = small_conveyer(), small_conveyer.tokens(2, 7)
     out = first_tick(model)
     belt = model.shift_belt_left(out, 0)
     calls = {

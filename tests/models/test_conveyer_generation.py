@@ -4,21 +4,22 @@ from functools import partial
 
 import pytest
 import torch
-from conveyer_plain import SWITCHES, original_of, plain_greedy, random_tokens, small_model
+from conveyer_samples import SWITCHES, original_of, plain_greedy
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from parity import LoRA, recorded
 from serving_samples import logits_of
+from small_models import small_conveyer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM
+from slotfuse.testing import assert_close
 
 
 def lively_model(**changes):
     """A random model would repeat one token, unless its attention outweighs its slots."""
-    model = small_model(**changes)
+    model = small_conveyer(**changes)
     with torch.no_grad():
         for block in model.blocks:
             block.attn.qkv.weight *= 3
@@ -32,7 +33,8 @@ def assert_greedy_is_plain(model, prompts, max_new=6):
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_greedy_equals_a_plain_loop_over_the_original(originals, device, switch):
-    model, prompts = small_model(**SWITCHES[switch]).to(device), random_tokens(1, 15, device=device)
+    model = small_conveyer(**SWITCHES[switch]).to(device)
+    prompts = small_conveyer.tokens(1, 15, device=device)
     original, logits = original_of(model), []
     for each in model, original:
         each.lm_head.register_forward_hook(lambda module, inputs, out: logits.append(out))
@@ -52,7 +54,7 @@ def test_greedy_equals_the_recording(device):
 
 def test_greedy_equals_the_uncached_path_on_each_backend(device, backend):
     assert_greedy_is_plain(
-        lively_model(n_layers=1).to(device), random_tokens(1, 2, device=device), 2
+        lively_model(n_layers=1).to(device), small_conveyer.tokens(1, 2, device=device), 2
     )
 
 
@@ -67,7 +69,7 @@ def test_greedy_equals_the_uncached_path_on_each_backend(device, backend):
 def test_each_row_equals_its_own_uncached_run(lengths, fixed, end_token, window, path, causal):
     torch.manual_seed(sum(lengths))
     model = lively_model(max_seq_len=window, causal_belt_only=causal).double()
-    prompts = random_tokens(len(lengths), 16)
+    prompts = small_conveyer.tokens(len(lengths), 16)
     if path == "a block is called":
         model.blocks[0].register_forward_hook(lambda *_: None)
     if path == "the methods are called":
@@ -83,7 +85,7 @@ def test_each_row_equals_its_own_uncached_run(lengths, fixed, end_token, window,
 
 
 def test_a_row_that_ends_drops_its_later_clamped_tokens():
-    model, prompts = lively_model(), random_tokens(1, 3)
+    model, prompts = lively_model(), small_conveyer.tokens(1, 3)
     options = {"clamp_tokens": torch.full((20,), 22), "clamp_mask": torch.arange(20) == 19}
     first = int(model.generate(prompts, 20, temperature=0, **options)[0, 3])
     tokens = model.generate(prompts, 20, temperature=0, end_token=first, **options)
@@ -92,7 +94,7 @@ def test_a_row_that_ends_drops_its_later_clamped_tokens():
 
 
 def test_sampling_follows_slot_0_with_temperature_and_top_k():
-    model, prompt = lively_model(n_layers=1), random_tokens(1, 1)
+    model, prompt = lively_model(n_layers=1), small_conveyer.tokens(1, 1)
     belt = model.init_empty_belt(1, 1, "cpu", deterministic=True)
     best = model.forward_belt(belt, model.prefill_prefix(prompt)).slot0_logits[0].topk(4)
     expected = torch.zeros(23).scatter(0, best.indices, (best.values / 3).softmax(0))
@@ -101,7 +103,7 @@ def test_sampling_follows_slot_0_with_temperature_and_top_k():
 
 
 def test_a_seed_repeats_and_the_model_keeps_its_mode():
-    model, prompts = lively_model(dropout=0.5), random_tokens(2, 3)
+    model, prompts = lively_model(dropout=0.5), small_conveyer.tokens(2, 3)
     state = torch.get_rng_state()
     first, again, other = (model.generate(prompts, 9, seed=seed) for seed in (1, 1, 2))
     assert torch.equal(torch.get_rng_state(), state)
@@ -116,11 +118,11 @@ def test_each_call_sees_the_weights_and_shapes_of_that_moment(device):
     for shape in (1, 2), (1, 2), (2, 14):
         for parameter in model.parameters():
             parameter.data += 0.2 * torch.randn_like(parameter)
-        assert_greedy_is_plain(model, random_tokens(*shape, device=device))
+        assert_greedy_is_plain(model, small_conveyer.tokens(*shape, device=device))
 
 
 def test_adapters_and_hooks_take_effect():
-    model, prompts = lively_model().double(), random_tokens(2, 14)
+    model, prompts = lively_model().double(), small_conveyer.tokens(2, 14)
     before = model.generate(prompts, 6, temperature=0)
     model.lm_head = LoRA(model.lm_head)
     model.blocks[0].register_forward_hook(lambda module, inputs, out: (-out[0], out[1]))
@@ -130,7 +132,7 @@ def test_adapters_and_hooks_take_effect():
 
 
 def test_it_runs_under_autocast_in_bfloat16_and_in_inference_mode(device):
-    model, prompts = small_model().to(device), random_tokens(8, 1, device=device)
+    model, prompts = small_conveyer().to(device), small_conveyer.tokens(8, 1, device=device)
     expected = model.generate(prompts, 6, temperature=0)
     with torch.inference_mode():
         assert torch.equal(model.generate(prompts, 6, temperature=0), expected)
@@ -142,12 +144,12 @@ def test_it_runs_under_autocast_in_bfloat16_and_in_inference_mode(device):
 
 def test_a_text_that_outgrows_its_cache_goes_on_unchanged(monkeypatch):
     monkeypatch.setattr("slotfuse.nn.cache._LEAST_CAPACITY", 2)
-    assert_greedy_is_plain(lively_model(max_seq_len=99).double(), random_tokens(2, 2), 12)
+    assert_greedy_is_plain(lively_model(max_seq_len=99).double(), small_conveyer.tokens(2, 2), 12)
 
 
 @pytest.mark.parametrize("window", [8, 10**6])
 def test_an_early_end_costs_the_same_whatever_max_new(window):
-    model, prompt = lively_model(max_seq_len=window, n_layers=1), random_tokens(1, 2)
+    model, prompt = lively_model(max_seq_len=window, n_layers=1), small_conveyer.tokens(1, 2)
     first = int(model.generate(prompt, 1, temperature=0)[0, 2])
 
     def flops(max_new):
@@ -173,7 +175,7 @@ def test_tokens_added_to_the_embedding_can_be_read_and_written():
 @pytest.mark.parametrize("slots", [1, 3, 5])
 @pytest.mark.parametrize("through_methods", [False, True])
 def test_a_shorter_belt(slots, through_methods):
-    model, prompts = lively_model().double(), random_tokens(2, 14)
+    model, prompts = lively_model().double(), small_conveyer.tokens(2, 14)
     if through_methods:
         model.forward_belt = partial(type(model).forward_belt, model)
     whole = model.generate(prompts, 6, temperature=0)
@@ -185,8 +187,8 @@ def test_a_shorter_belt(slots, through_methods):
 
 
 def test_no_new_tokens_leaves_the_prompts():
-    prompts = random_tokens(2, 20)
-    assert torch.equal(small_model().generate(prompts, 0), prompts)
+    prompts = small_conveyer.tokens(2, 20)
+    assert torch.equal(small_conveyer().generate(prompts, 0), prompts)
 
 
 @pytest.mark.parametrize(
@@ -200,13 +202,13 @@ def test_no_new_tokens_leaves_the_prompts():
 def test_bad_clamps_are_refused(tokens, mask, message):
     clamp = {"clamp_tokens": torch.tensor(tokens), "clamp_mask": mask and torch.tensor(mask)}
     with pytest.raises(ValueError, match=message):
-        small_model().generate(random_tokens(1, 3), 2, **clamp)
+        small_conveyer().generate(small_conveyer.tokens(1, 3), 2, **clamp)
 
 
 def test_a_block_of_full_width(device):
     """On a CPU, matrices of this size take another library."""
-    model = small_model(d_model=512, d_ff=256, n_layers=1).to(device)
-    prompt = random_tokens(1, 1, device=device)
+    model = small_conveyer(d_model=512, d_ff=256, n_layers=1).to(device)
+    prompt = small_conveyer.tokens(1, 1, device=device)
     belt = model.init_empty_belt(1, 1, device, deterministic=True)
     expected = model.forward_belt(belt, model.prefill_prefix(prompt)).slot0_logits
     assert_close(logits_of(model, prompt, 1)[0], expected)

@@ -4,22 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conveyer_plain import (
-    SHORT,
-    SWITCHES,
-    batch,
-    noise_of,
-    original_of,
-    plain_loss,
-    random_tokens,
-    small_model,
-    trained,
-)
+from conveyer_samples import SHORT, SWITCHES, batch, noise_of, original_of, plain_loss, trained
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 from parity import LoRA, assert_all_close, gradients, recorded
 from replaying import ReplayedStep
+from small_models import small_conveyer
 from torch.utils.checkpoint import checkpoint
 from with_pytorch import check_compiles_once, check_replays, check_trains_under_ddp, outcome
 
@@ -28,6 +18,7 @@ from slotfuse.cuda_graph import CapturedStep
 from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings, SwiGLUFFN
 from slotfuse.models.conveyer.rollout import draw
 from slotfuse.nn import projections
+from slotfuse.testing import assert_close
 
 aten = torch.ops.aten
 
@@ -47,14 +38,14 @@ def assert_follows_the_definition(model, plain_model, tokens, targets, tolerance
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_the_loss_equals_a_plain_loop_over_the_original(originals, device, switch):
-    model = small_model(**SWITCHES[switch]).to(device)
+    model = small_conveyer(**SWITCHES[switch]).to(device)
     assert_follows_the_definition(model, original_of(model), *batch(device=device))
 
 
 @given(st.integers(1, 3), st.integers(1, 14), st.sampled_from(list(SWITCHES.values())))
 def test_the_loss_equals_a_plain_loop_at_any_size(rows, length, switch):
     torch.manual_seed(length)
-    model = small_model(**switch).double()
+    model = small_conveyer(**switch).double()
     assert_follows_the_definition(model, model, *batch(rows, length), tolerance=1e-6)
 
 
@@ -69,7 +60,7 @@ def test_the_loss_equals_the_recording(device, backend):
 
 
 def test_padding_the_products_as_on_a_gpu_changes_nothing(monkeypatch):
-    model, inputs = small_model(), batch()
+    model, inputs = small_conveyer(), batch()
     expected = trained(model, *inputs)
     monkeypatch.setitem(projections.COLUMN_ALIGNMENT, "cpu", 64)
     assert_all_close(trained(model, *inputs), expected)
@@ -77,7 +68,7 @@ def test_padding_the_products_as_on_a_gpu_changes_nothing(monkeypatch):
 
 @pytest.mark.parametrize("switch", [{}, {"causal_belt_only": True, "grad_checkpointing": True}])
 def test_the_kernels_give_the_fallbacks_gradients_in_two_backward_passes(device, switch):
-    model, inputs = small_model(n_layers=1, **switch).to(device), batch(device=device)
+    model, inputs = small_conveyer(n_layers=1, **switch).to(device), batch(device=device)
 
     def second_backward():
         loss = model(*inputs, rollout=SHORT)
@@ -92,7 +83,7 @@ def test_the_kernels_give_the_fallbacks_gradients_in_two_backward_passes(device,
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_kernels_train_under_autocast_and_a_loss_scale(device, dtype):
-    model, inputs = small_model().to(device), batch(device=device)
+    model, inputs = small_conveyer().to(device), batch(device=device)
     model.blocks[1].attn.qkv = LoRA(model.blocks[1].attn.qkv).to(device)
     settings = RolloutSettings(ticks=2)
 
@@ -105,14 +96,14 @@ def test_the_kernels_train_under_autocast_and_a_loss_scale(device, dtype):
 
 
 def test_blocks_that_differ_are_packed_apart():
-    model = small_model()
+    model = small_conveyer()
     model.blocks[1].ffn = SwiGLUFFN(model.d_model, 10)
     model.blocks[0].attn.requires_grad_(False)
     assert_follows_the_definition(model, model, *batch())
 
 
 def test_the_terms_add_up_to_the_loss_and_follow_their_coefficients():
-    model, (tokens, targets) = small_model(), batch()
+    model, (tokens, targets) = small_conveyer(), batch()
 
     def result(**changes):
         torch.manual_seed(5)
@@ -131,7 +122,7 @@ def test_the_terms_add_up_to_the_loss_and_follow_their_coefficients():
 
 
 def test_the_shares_of_uneven_batches_add_up_to_the_whole():
-    model, text = small_model(spawn_noise_std=0.0).double().eval(), random_tokens(3, 21)
+    model, text = small_conveyer(spawn_noise_std=0.0).double().eval(), small_conveyer.tokens(3, 21)
 
     def result(rows):
         options = {"start_tick": 4, "prompt_lengths": torch.full((len(rows),), 5)}
@@ -143,7 +134,7 @@ def test_the_shares_of_uneven_batches_add_up_to_the_whole():
 
 
 def test_the_draws_have_the_authors_ranges_and_rates():
-    model = small_model(d_model=4, belt_size=16, front_conveyer_slots=16)
+    model = small_conveyer(d_model=4, belt_size=16, front_conveyer_slots=16)
     draws = [draw(model, torch.full((4,), 70), RolloutSettings()) for _ in range(300)]
     starts, prompts, corrupted = (torch.stack(part) for part in list(zip(*draws, strict=True))[:3])
     assert (starts.min(), starts.max(), prompts.min(), prompts.max()) == (1, 70 - 32, 6, 63)
@@ -156,27 +147,27 @@ def test_the_draws_have_the_authors_ranges_and_rates():
 
 def test_a_batch_of_padding_has_no_loss():
     tokens, targets = batch()
-    assert not any(x.any() for x in trained(small_model(), tokens, targets * 0 - 100).values())
+    assert not any(x.any() for x in trained(small_conveyer(), tokens, targets * 0 - 100).values())
 
 
 def test_without_targets_come_the_causal_logits():
-    model, (tokens, _) = small_model(), batch()
+    model, (tokens, _) = small_conveyer(), batch()
     assert torch.equal(model(tokens), model.forward_causal_and_cache(tokens, 1)[0])
 
 
 def test_the_loss_falls(device):
     torch.manual_seed(0)
-    model = ConveyerDiffusionLM(small_model(n_layers=1, d_model=32).cfg).to(device)
+    model = ConveyerDiffusionLM(small_conveyer(n_layers=1, d_model=32).cfg).to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
     for _ in range(60):
-        tokens = (random_tokens(4, 1, device=device) + torch.arange(13, device=device)) % 5
+        tokens = (small_conveyer.tokens(4, 1, device=device) + torch.arange(13, device=device)) % 5
         losses.append(trained(model, tokens[:, :-1], tokens[:, 1:])["loss"])
         optimizer.step()
     assert losses[-1] < losses[0] / 4
 
 
 def test_reruns_and_second_backward_passes_are_bit_identical():
-    model, (tokens, targets) = small_model(dropout=0.2), batch()
+    model, (tokens, targets) = small_conveyer(dropout=0.2), batch()
     first = trained(model, tokens, targets)
     assert_all_close(trained(model, tokens, targets), first, 0)
 
@@ -191,7 +182,7 @@ def test_reruns_and_second_backward_passes_are_bit_identical():
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize("mode", ["reentrant", "not reentrant", "each block"])
 def test_checkpointing_changes_nothing(mode, dropout):
-    model, (tokens, targets) = small_model(dropout=dropout), batch()
+    model, (tokens, targets) = small_conveyer(dropout=dropout), batch()
     expected = trained(model, tokens, targets)
 
     def loss(_):
@@ -207,7 +198,7 @@ def test_checkpointing_changes_nothing(mode, dropout):
 
 
 def test_checkpointing_replays_the_dropout_of_an_adapter():
-    model, inputs = small_model(), batch()
+    model, inputs = small_conveyer(), batch()
     model.blocks[0].attn.proj = torch.nn.Sequential(torch.nn.Dropout(), model.blocks[0].attn.proj)
     expected = trained(model, *inputs)
     model.cfg.grad_checkpointing = True
@@ -216,7 +207,7 @@ def test_checkpointing_replays_the_dropout_of_an_adapter():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_stays_near_float32(device, dtype):
-    model, (tokens, targets) = small_model().to(device), batch(4, device=device)
+    model, (tokens, targets) = small_conveyer().to(device), batch(4, device=device)
 
     def loss():
         with torch.autocast(device.type, dtype):
@@ -228,7 +219,7 @@ def test_autocast_stays_near_float32(device, dtype):
 
 
 def test_the_loss_runs_in_bfloat16_and_in_inference_mode():
-    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch()
+    model, (tokens, targets) = small_conveyer(spawn_noise_std=0.0).eval(), batch()
     expected = trained(model, tokens, targets)["loss"]
     torch.manual_seed(5)
     with torch.inference_mode():
@@ -240,7 +231,7 @@ def test_the_loss_runs_in_bfloat16_and_in_inference_mode():
     "name", ["blocks.0.attn.qkv", "blocks.1.ffn.w_up", "lm_head", "shift_head"]
 )
 def test_an_adapter_takes_effect(name):
-    model = small_model()
+    model = small_conveyer()
     model.set_submodule(name, LoRA(model.get_submodule(name)))
     assert_follows_the_definition(model, model, *batch())
     assert model.get_submodule(name).lora_A.weight.grad.any()
@@ -253,7 +244,7 @@ def test_a_hook_takes_effect(originals, name):
     def halve(module, inputs, out):
         return (out[0] / 2, out[1]) if isinstance(out, tuple) else out / 2
 
-    model = small_model()
+    model = small_conveyer()
     original = original_of(model)
     for each in model, original:
         each.get_submodule(name).register_forward_hook(halve)
@@ -261,7 +252,7 @@ def test_a_hook_takes_effect(originals, name):
 
 
 def test_more_ticks_cast_no_more_weights():
-    model, (tokens, targets) = small_model(), batch()
+    model, (tokens, targets) = small_conveyer(), batch()
     weight_shapes = {p.shape for p in model.parameters() if p.dim() == 2 and len(p) > 7}
 
     def casts(ticks):
@@ -280,7 +271,7 @@ def test_more_ticks_cast_no_more_weights():
 
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(device, hooked):
-    model, (tokens, targets), kept = small_model().to(device), batch(device=device), {}
+    model, (tokens, targets), kept = small_conveyer().to(device), batch(device=device), {}
     if hooked:
         model.blocks[0].register_forward_hook(lambda *_: None)
 
@@ -297,7 +288,7 @@ def test_a_tick_keeps_one_vocabulary_wide_tensor_and_no_copy_of_the_prefix(devic
 
 
 def test_a_training_step_can_be_replayed():
-    model, (tokens, targets) = small_model(), batch()
+    model, (tokens, targets) = small_conveyer(), batch()
 
     def step():
         loss = model(tokens, targets=targets, rollout=SHORT)
@@ -311,13 +302,13 @@ def test_the_compiler_keeps_two_draws_of_one_shape_apart():
     """In a rollout of one tick, the corruption and the first belt spawn alike."""
     with torch._dynamo.config.patch(specialize_float=True):
         check_compiles_once(
-            small_model(n_layers=1), [random_tokens(3, 13)], rollout=RolloutSettings(1)
+            small_conveyer(n_layers=1), [small_conveyer.tokens(3, 13)], rollout=RolloutSettings(1)
         )
 
 
 def test_one_compiled_graph_serves_every_size(device):
-    model = small_model(n_layers=1).to(device)
-    batches = [random_tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
+    model = small_conveyer(n_layers=1).to(device)
+    batches = [small_conveyer.tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
     with torch._dynamo.config.patch(specialize_float=True):  # or it traces everything twice
         check_compiles_once(model, batches, rollout=RolloutSettings(ticks=2, longest_prompt=14))
 
@@ -325,20 +316,22 @@ def test_one_compiled_graph_serves_every_size(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_it_compiles_with_checkpointing_and_idle_parameters(device, backend, compiler):
-    model = small_model(n_layers=1, grad_checkpointing=True, use_elastic_planning=False).to(device)
-    batches = [random_tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
+    model = small_conveyer(n_layers=1, grad_checkpointing=True, use_elastic_planning=False).to(
+        device
+    )
+    batches = [small_conveyer.tokens(*shape, device=device) for shape in [(3, 13), (4, 18)]]
     check_compiles_once(model, batches, compiler, rollout=RolloutSettings(ticks=2))
 
 
 @pytest.mark.parametrize("ticks", [1, 2])
 @pytest.mark.parametrize("switch", ["default", "no thought", "no planning", "one slot"])
 def test_parameters_outside_the_loss_do_not_break_ddp(switch, ticks):
-    model = small_model(n_layers=1, **SWITCHES[switch])
-    check_trains_under_ddp(model, random_tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
+    model = small_conveyer(n_layers=1, **SWITCHES[switch])
+    check_trains_under_ddp(model, small_conveyer.tokens(2, 9), rollout=RolloutSettings(ticks=ticks))
 
 
 def test_torch_func_gives_the_gradients_of_backward():
-    model, (tokens, targets) = small_model(grad_checkpointing=True), batch()
+    model, (tokens, targets) = small_conveyer(grad_checkpointing=True), batch()
     expected = trained(model, tokens, targets)
 
     def loss(parameters):
@@ -350,7 +343,7 @@ def test_torch_func_gives_the_gradients_of_backward():
 
 
 def test_vmap_gives_each_rows_own_gradients():
-    model, (tokens, targets) = small_model(n_layers=1, spawn_noise_std=0.0).eval(), batch()
+    model, (tokens, targets) = small_conveyer(n_layers=1, spawn_noise_std=0.0).eval(), batch()
     options = {"rollout": SHORT, "start_tick": 2, "prompt_lengths": torch.tensor([3])}
 
     def loss(parameters, *row):
@@ -363,7 +356,7 @@ def test_vmap_gives_each_rows_own_gradients():
 
 
 def test_a_loss_scale_rescues_small_float16_gradients():
-    model, (tokens, targets) = small_model(), batch(4)
+    model, (tokens, targets) = small_conveyer(), batch(4)
     expected = trained(model, tokens, targets)
     # Without the scale, gradients this small would be lost in float16.
     shrink, scaler = 2.0**-20, torch.amp.GradScaler("cpu", init_scale=2.0**28)
@@ -377,7 +370,7 @@ def test_a_loss_scale_rescues_small_float16_gradients():
 
 
 def test_bad_arguments_are_refused():
-    model, (tokens, targets) = small_model(), batch()
+    model, (tokens, targets) = small_conveyer(), batch()
     calls = {
         "targets must have shape": lambda: model(tokens, targets=targets[:, 1:]),
         "T must be at least 1": lambda: model(tokens[:, :0], targets=targets[:, :0]),
@@ -396,7 +389,7 @@ def test_bad_arguments_are_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize("grad_checkpointing", [False, True])
 def test_a_captured_training_step_equals_eager(grad_checkpointing):
-    model = small_model(
+    model = small_conveyer(
         d_model=64, spawn_noise_std=0.0, grad_checkpointing=grad_checkpointing
     ).cuda()
     settings = RolloutSettings(ticks=4, corrupt_ticks=0)

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 import torch
-from conveyer_plain import batch, plain_greedy, plain_loss, random_tokens, small_model, trained
+from conveyer_samples import batch, plain_greedy, plain_loss, trained
 from parity import assert_all_close
+from small_models import small_conveyer
 from with_pytorch import outcome
 
 from slotfuse.models.conveyer import ConveyerDiffusionLM, RolloutSettings
@@ -33,7 +34,7 @@ def override(model, name, edit):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_the_loss_follows_an_override(name):
-    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch(1)
+    model, (tokens, targets) = small_conveyer(spawn_noise_std=0.0).eval(), batch(1)
     options = {"start_tick": 2, "prompt_lengths": torch.tensor([4])}
     before = trained(model, tokens, targets, RolloutSettings(ticks=3), **options)
     override(model, name, EDITS[name])
@@ -44,7 +45,8 @@ def test_the_loss_follows_an_override(name):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_generation_follows_an_override(name):
-    model, prompts = override(small_model().double(), name, EDITS[name]), random_tokens(2, 2)
+    model = override(small_conveyer().double(), name, EDITS[name])
+    prompts = small_conveyer.tokens(2, 2)
     logits = []
     model.lm_head.register_forward_hook(lambda module, inputs, out: logits.append(out[0]))
     expected = plain_greedy(model, prompts[0].tolist(), 4)
@@ -58,11 +60,11 @@ def test_generation_attends_to_the_cache_of_an_override(name):
         return replace(cache, v_cache=[values * torch.nan for values in cache.v_cache])
 
     with pytest.raises(RuntimeError, match="NaN"):
-        override(small_model(), name, erased).generate(random_tokens(1, 2), 2)
+        override(small_conveyer(), name, erased).generate(small_conveyer.tokens(1, 2), 2)
 
 
 def test_the_loss_takes_its_causal_logits_from_an_override():
-    model, inputs = small_model(), batch()
+    model, inputs = small_conveyer(), batch()
     expected = trained(model, *inputs)["loss"] + torch.tensor(23.0).log()
     causal = torch.nn.functional.cross_entropy(model(inputs[0]).transpose(1, 2), inputs[1])
     override(model, "forward_causal_and_cache", lambda pair: (0 * pair[0], pair[1]))
@@ -70,7 +72,7 @@ def test_the_loss_takes_its_causal_logits_from_an_override():
 
 
 def test_an_override_that_changes_nothing_gets_the_authors_arguments_and_the_same_draws():
-    model, inputs, prompts = small_model(), batch(), random_tokens(2, 3)
+    model, inputs, prompts = small_conveyer(), batch(), small_conveyer.tokens(2, 3)
     expected, text = trained(model, *inputs), model.generate(prompts, 4, seed=1)
     seen = []
 
@@ -97,7 +99,7 @@ def centred(forward, x, **options):
 @pytest.mark.parametrize("part", ["blocks.0", "blocks.0.attn"])
 @pytest.mark.parametrize("edit", [sliding_window, centred])
 def test_an_edited_block_sees_the_tokens_and_keys_of_the_public_methods(part, edit):
-    model, (tokens, targets) = small_model(spawn_noise_std=0.0).eval(), batch(1)
+    model, (tokens, targets) = small_conveyer(spawn_noise_std=0.0).eval(), batch(1)
     module = model.get_submodule(part)
     module.forward = partial(edit, module.forward)
     options = {"start_tick": 3, "prompt_lengths": torch.tensor([4])}
@@ -108,10 +110,10 @@ def test_an_edited_block_sees_the_tokens_and_keys_of_the_public_methods(part, ed
 
 
 def test_a_belt_pass_leaves_is_causal_to_the_blocks_own_default():
-    model, seen = small_model(), []
+    model, seen = small_conveyer(), []
     model.blocks[0].register_forward_pre_hook(
         lambda module, inputs, options: seen.append("is_causal" in options), with_kwargs=True
     )
-    cache = model.prefill_prefix(random_tokens(1, 3))
+    cache = model.prefill_prefix(small_conveyer.tokens(1, 3))
     model.forward_belt(model.init_empty_belt(1, 3, model.m_init.device), cache)
     assert seen == [True, False]

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conveyer_plain import SHORT, batch, random_tokens, small_model, trained
+from conveyer_samples import SHORT, batch, trained
 from hypothesis import given
 from hypothesis import strategies as st
 from parity import assert_all_close
+from small_models import small_conveyer
 
 from slotfuse.models.conveyer import RolloutSettings
 from slotfuse.models.conveyer.rollout import draw
@@ -26,8 +27,8 @@ def spread(rows, mask, fill):
 )
 def test_padding_changes_neither_the_loss_nor_its_gradients(lengths, layout, fill):
     torch.manual_seed(sum(lengths))
-    model = small_model(n_layers=1).double()
-    texts = [random_tokens(length + 1) for length in lengths]
+    model = small_conveyer(n_layers=1).double()
+    texts = [small_conveyer.tokens(length + 1) for length in lengths]
     tokens, targets = [text[:-1] for text in texts], [text[1:] for text in texts]
     tight = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     expected = trained(model, spread(tokens, tight, 5), spread(targets, tight, -100))
@@ -44,7 +45,7 @@ def test_padding_changes_neither_the_loss_nor_its_gradients(lengths, layout, fil
 
 
 def test_logits_under_a_mask_are_those_of_the_real_tokens():
-    model, tokens = small_model(), random_tokens(2, 6)
+    model, tokens = small_conveyer(), small_conveyer.tokens(2, 6)
     mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 0, 1, 1, 0, 0]], dtype=torch.bool)
     logits = model(tokens.where(mask, -100), attention_mask=mask)
     for row in range(2):
@@ -52,7 +53,7 @@ def test_logits_under_a_mask_are_those_of_the_real_tokens():
 
 
 def test_a_token_without_a_target_inside_a_row_is_still_read():
-    model, (tokens, targets) = small_model(), batch(1)
+    model, (tokens, targets) = small_conveyer(), batch(1)
     targets[:, :4] = -100
     changed = tokens.clone()
     changed[0, 0] = (tokens[0, 0] + 1) % 23
@@ -60,7 +61,7 @@ def test_a_token_without_a_target_inside_a_row_is_still_read():
 
 
 def test_the_draws_stay_within_the_real_tokens():
-    model, lengths = small_model(d_model=4), torch.tensor([30, 9, 2])
+    model, lengths = small_conveyer(d_model=4), torch.tensor([30, 9, 2])
     draws = [draw(model, lengths, RolloutSettings()) for _ in range(300)]
     starts = torch.stack([each.start for each in draws])
     prompts = torch.stack([each.prompt_lengths for each in draws])
@@ -69,7 +70,7 @@ def test_the_draws_stay_within_the_real_tokens():
 
 
 def test_every_step_of_a_mostly_padded_batch_trains_the_belt():
-    model, (tokens, targets) = small_model(n_layers=1), batch(1, 40)
+    model, (tokens, targets) = small_conveyer(n_layers=1), batch(1, 40)
     targets[:, 10:] = -100
     for _ in range(10):
         loss = model(tokens, targets, rollout=replace(SHORT, longest_prompt=2))
@@ -79,7 +80,7 @@ def test_every_step_of_a_mostly_padded_batch_trains_the_belt():
 @pytest.mark.parametrize("kind", [int, torch.tensor])
 @pytest.mark.parametrize("start", [0, 9, 13])
 def test_a_start_outside_the_real_tokens_is_refused(kind, start):
-    model, (tokens, targets) = small_model(n_layers=1), batch(1)
+    model, (tokens, targets) = small_conveyer(n_layers=1), batch(1)
     targets[:, 8:] = -100
     assert model(tokens, targets, rollout=SHORT, start_tick=kind(8)).isfinite()
     with pytest.raises(ValueError, match=f"start_tick must be .*from 1 to .*got {start}"):

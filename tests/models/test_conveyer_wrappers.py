@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from conveyer_plain import SHORT, batch, random_tokens, small_model, trained
+from conveyer_samples import SHORT, batch, trained
 from loading_routes import each_route
 from parity import assert_all_close, unsettle
+from small_models import small_conveyer
 from with_pytorch import data_parallel_replica, fully_sharded, world_of_one
 
 from slotfuse.models.conveyer import ConveyerDiffusionLM
@@ -20,7 +21,7 @@ def test_a_loaded_model_is_the_saved_one(load, tmp_path):
     def build():
         return ConveyerDiffusionLM(saved.cfg)
 
-    saved, inputs, prompts = small_model(n_layers=1), batch(), random_tokens(2, 3)
+    saved, inputs, prompts = small_conveyer(n_layers=1), batch(), small_conveyer.tokens(2, 3)
     expected, text = trained(saved, *inputs), saved.generate(prompts, 3, seed=0)
     model = load(build, saved, tmp_path).train()
     assert model.lm_head.weight is model.tok_emb.weight
@@ -30,7 +31,7 @@ def test_a_loaded_model_is_the_saved_one(load, tmp_path):
 
 @pytest.mark.parametrize("each_block", [False, True])
 def test_fsdp2_with_bfloat16_parameters_trains_as_a_bfloat16_model(each_block):
-    model, inputs = small_model(), batch(4)
+    model, inputs = small_conveyer(), batch(4)
     expected = trained(copy.deepcopy(model).bfloat16(), *inputs)
     with world_of_one():
         fully_sharded(model, model.blocks if each_block else [], torch.bfloat16)
@@ -41,7 +42,7 @@ def test_fsdp2_with_bfloat16_parameters_trains_as_a_bfloat16_model(each_block):
 
 
 def test_a_data_parallel_replica_gives_the_models_gradients():
-    model, (tokens, targets) = small_model(), batch()
+    model, (tokens, targets) = small_conveyer(), batch()
     expected = trained(model, tokens, targets)
     model.zero_grad()
     torch.manual_seed(5)
@@ -55,7 +56,7 @@ def test_accelerate_trains_it_and_gives_it_back_fused():
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
-    model, inputs, prompts = small_model(), batch(), random_tokens(2, 3)
+    model, inputs, prompts = small_conveyer(), batch(), small_conveyer.tokens(2, 3)
     text = model.generate(prompts, 4, seed=0)
     with torch.autocast("cpu", torch.bfloat16):
         torch.manual_seed(5)
@@ -76,8 +77,8 @@ def test_a_peft_model_equals_its_merged_weights():
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=2, target_modules=["qkv", "w_up", "thought_gate"])
-    model = unsettle(get_peft_model(small_model().double(), config), 0.05)
-    inputs, prompts = batch(), random_tokens(2, 3)
+    model = unsettle(get_peft_model(small_conveyer().double(), config), 0.05)
+    inputs, prompts = batch(), small_conveyer.tokens(2, 3)
     adapted, text = trained(model, *inputs), model.generate(prompts, 9, seed=0)
     assert len(adapted) == 1 + 2 * 5
     assert all(gradient.any() for gradient in adapted.values())

@@ -3,7 +3,7 @@
 import json
 import os
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_model
+from small_models import TINY_RUN, byte_model
 
 from slotfuse.models.cdm import CDMConfigV2, CDMLanguageModelV2
 from slotfuse.models.checkpoint import CONFIRMED_BY_WEIGHTS, WITHOUT_EFFECT, CheckpointError
@@ -19,12 +20,6 @@ from slotfuse.models.n_transformer import DummyDecoderOnlyLM, NTransformersModel
 from slotfuse.training.recipes import RECIPES
 from slotfuse.training.run import Run
 from slotfuse.training.world import World
-
-TINY = {"width": 16, "layers": 1, "batch_size": 2, "seq_len": 16}
-
-
-def tiny(name):
-    return RECIPES[name].build(replace(RECIPES[name].small, **TINY))
 
 
 def saved(path, model, weights=None, **config):
@@ -56,7 +51,7 @@ def path(tmp_path):
 
 
 def test_cdm_opens_its_authors_layout(path):
-    model = tiny("cdm")
+    model = byte_model("cdm")
     loaded = CDMLanguageModelV2.from_checkpoint(str(saved(path, model)))
     assert loaded.cfg == model.cfg
     assert loaded.head.weight is loaded.embed.weight
@@ -65,7 +60,7 @@ def test_cdm_opens_its_authors_layout(path):
 
 
 def test_conveyer_opens_its_authors_layout(path):
-    model = tiny("conveyer")
+    model = byte_model("conveyer")
     config = {"model": {**asdict(model.cfg), "unknown": 1}, "train": {"d_model": 999}}
     torch.save({"model_state": model.state_dict(), "config": config}, path)
     loaded = type(model).from_checkpoint(path)
@@ -74,7 +69,7 @@ def test_conveyer_opens_its_authors_layout(path):
 
 
 def test_the_n_transformer_fills_the_callers_language_model(path):
-    model = tiny("n-transformer")
+    model = byte_model("n-transformer")
     model.lm = DummyDecoderOnlyLM(16, 256)
     config = {"model": asdict(model.coupler.cfg), "losses": {"lambda_coh": 0.25}}
     torch.save({"model_state": model.state_dict(), "config": config}, path)
@@ -88,7 +83,7 @@ def test_the_originals_own_weights_open(path, originals):
     from cdm_model_v2 import CDMConfigV2
     from cdm_model_v2 import CDMLanguageModelV2 as Original
 
-    original = Original(CDMConfigV2(**asdict(tiny("cdm").cfg))).eval()
+    original = Original(CDMConfigV2(**asdict(byte_model("cdm").cfg))).eval()
     tokens = torch.randint(256, (2, 9))
     loaded = CDMLanguageModelV2.from_checkpoint(saved(path, original))
     torch.testing.assert_close(loaded(tokens)[0], original(tokens)[0])
@@ -96,7 +91,7 @@ def test_the_originals_own_weights_open(path, originals):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_training_commands_checkpoints_open(name, path):
-    run = Run(RECIPES[name], TINY, World(torch.device("cpu")))
+    run = Run(RECIPES[name], TINY_RUN, World(torch.device("cpu")))
     run.advance()
     torch.save(run.checkpoint(), path)
     assert_same_weights(type(run.model).from_checkpoint(path), run.model)
@@ -121,18 +116,18 @@ def test_a_checkpoint_of_format_1_still_opens():
     ],
 )
 def test_the_names_that_wrappers_add_are_removed(rename, path):
-    model = tiny("cdm")
+    model = byte_model("cdm")
     weights = {rename(name): value for name, value in model.state_dict().items()}
     assert_same_weights(CDMLanguageModelV2.from_checkpoint(saved(path, model, weights)), model)
 
 
 def test_half_precision_weights_open_in_float32(path):
-    model = tiny("cdm").bfloat16()
+    model = byte_model("cdm").bfloat16()
     assert_same_weights(CDMLanguageModelV2.from_checkpoint(saved(path, model)), model.float())
 
 
 def test_every_kind_of_misfit_is_named(path):
-    model = tiny("cdm")
+    model = byte_model("cdm")
     weights = model.state_dict()
     del weights["norm.weight"]
     weights["blocks.0.cdm.log_alpha"] = torch.zeros(8)
@@ -174,13 +169,13 @@ def test_other_files_get_one_line(path):
 
 @given(kept=st.floats(0, 0.99))
 def test_a_file_cut_anywhere_is_called_damaged(path, kept):
-    contents = saved(path, tiny("cdm")).read_bytes()
+    contents = saved(path, byte_model("cdm")).read_bytes()
     path.write_bytes(contents[: int(kept * len(contents))])
     assert "damaged" in refusal(path)
 
 
 def test_a_flipped_bit_in_a_weight_is_noticed(path):
-    model = tiny("cdm")
+    model = byte_model("cdm")
     contents = bytearray(saved(path, model).read_bytes())
     contents[contents.index(model.embed.weight.detach().numpy().tobytes()) + 100] ^= 1
     path.write_bytes(contents)
@@ -203,7 +198,7 @@ def own_fields(config):
 
 def saved_with(path, name, change):
     """A tiny model, after saving it with `change` applied to the fields of its config."""
-    model = tiny(name)
+    model = byte_model(name)
     config = model.checkpoint_config()
     change(own_fields(config))
     torch.save({"model_state": model.state_dict(), "config": config}, path)
@@ -224,7 +219,7 @@ def test_the_fields_that_the_authors_save_are_enough(name, path):
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_absent_field_gives_another_model(name, path):
     harmless = " ".join(WITHOUT_EFFECT.values()).split()
-    right = own_fields(tiny(name).checkpoint_config())
+    right = own_fields(byte_model(name).checkpoint_config())
     for field in right.keys() - harmless:
         model = saved_with(path, name, lambda fields, field=field: fields.pop(field))
         try:
@@ -237,7 +232,7 @@ def test_no_absent_field_gives_another_model(name, path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_weights_do_confirm_the_fields_that_are_left_to_them(name, path):
-    model = tiny(name)
+    model = byte_model(name)
     kind = type(getattr(model, "coupler", model).cfg).__name__
     for field in CONFIRMED_BY_WEIGHTS[kind].split():
         saved_with(
@@ -264,7 +259,7 @@ def test_a_misnamed_field_is_refused(name, field, misnamed, path):
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("config_in", ["metadata", "config.json"])
 def test_a_safetensors_file_opens_with_its_ties(name, config_in, path):
-    model = tiny(name)
+    model = byte_model(name)
     config = json.dumps(model.checkpoint_config())
     path.with_name("config.json").write_text(config if config_in == "config.json" else "{}")
     save_model(model, str(path), {"config": config} if config_in == "metadata" else None)
@@ -274,7 +269,7 @@ def test_a_safetensors_file_opens_with_its_ties(name, config_in, path):
 
 
 def test_an_unusable_safetensors_file_gets_one_line(path):
-    save_model(tiny("cdm"), str(path))
+    save_model(byte_model("cdm"), str(path))
     assert "without a config" in refusal(path)
     path.with_name("config.json").write_text("K: 8")
     assert "not valid JSON" in refusal(path)
@@ -290,7 +285,7 @@ def test_every_pickle_protocol_opens_and_runs_no_code(protocol, zipped, path):
         def __reduce__(self):
             return os.mkdir, (str(path.with_name("ran")),)
 
-    model = tiny("cdm")
+    model = byte_model("cdm")
     contents = {"model_state": model.state_dict(), "config": asdict(model.cfg)}
     contents["notes"] = ["é" * 70000, b"\xff", {1, 2}, 2**70, "torch", [str(n) for n in range(300)]]
     options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}

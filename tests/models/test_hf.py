@@ -13,7 +13,8 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from test_from_checkpoint import assert_same_weights, tiny
+from small_models import byte_model
+from test_from_checkpoint import assert_same_weights
 
 from slotfuse import hf, models
 from slotfuse.testing import assert_close
@@ -25,7 +26,7 @@ each_model = pytest.mark.parametrize("name", RECIPES)
 
 def wrapped(name):
     rollout = models.RolloutSettings(2, 1, 2) if name == "conveyer" else None
-    return hf.wrap(tiny(name), rollout=rollout)
+    return hf.wrap(byte_model(name), rollout=rollout)
 
 
 def rows():
@@ -136,7 +137,7 @@ def tiny_llama():
 
 
 def around(lm):
-    model = tiny("n-transformer")
+    model = byte_model("n-transformer")
     model.lm = lm
     return hf.wrap(model)
 
@@ -185,7 +186,7 @@ def test_a_missing_weight_is_refused(tmp_path):
 
 @each_model
 def test_wrapping_changes_no_weight(name):
-    model = tiny(name).eval()
+    model = byte_model(name).eval()
     before = copy.deepcopy(model)
     wrapper = hf.wrap(model)
     assert wrapper.model is model
@@ -224,7 +225,7 @@ def test_slotfuse_does_not_import_transformers():
 
 def talkative(name):
     """A model whose next token depends on all of its prompt, and on no noise."""
-    model = tiny(name)
+    model = byte_model(name)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5 if parameter.dim() > 1 else 1)
     if name == "n-transformer":  # its field starts at random

@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from n_transformer_plain import plain_forward, random_tokens, small_model, state_of, wrapped
+from n_transformer_samples import plain_forward, state_of, wrapped
 from parity import assert_all_close, unsettle
+from small_models import small_n_transformer
 from with_pytorch import check_replays, outcome
 
 from slotfuse.testing import assert_close
@@ -37,7 +38,7 @@ def row_by_row(model, fields, tokens, targets, real):
 def check_padding(model, real, masked):
     model = model.double()
     fields = with_known_start(model, len(real))
-    tokens, targets = random_tokens(2, *real.shape)
+    tokens, targets = small_n_transformer.tokens(2, *real.shape)
     targets[0, 0] = -100  # a prompt, whose token is real
     tokens = tokens.where(real, torch.tensor([-100, 999, 3] * 2))
     options = {"attention_mask": real.long()} if masked else {}
@@ -57,7 +58,7 @@ def up_to(*lengths):
 @pytest.mark.parametrize("path", ["fused", "hooked coupler", "hooked losses"])
 @pytest.mark.parametrize("padding", ["after the last target", "right", "left"])
 def test_rows_longer_and_shorter_than_a_segment_and_an_empty_one(padding, path):
-    model, real = small_model(), up_to(6, 4, 3, 2, 1, 0)
+    model, real = small_n_transformer(), up_to(6, 4, 3, 2, 1, 0)
     if path != "fused":
         part = model.losses if path == "hooked losses" else model.coupler.pf_core
         part.register_forward_hook(lambda *_: None)
@@ -67,7 +68,9 @@ def test_rows_longer_and_shorter_than_a_segment_and_an_empty_one(padding, path):
 @given(st.lists(st.booleans(), min_size=2 * LENGTH, max_size=2 * LENGTH))
 def test_any_mask(marks):
     torch.manual_seed(0)
-    check_padding(small_model(), torch.tensor([True] * LENGTH + marks).view(3, LENGTH), True)
+    check_padding(
+        small_n_transformer(), torch.tensor([True] * LENGTH + marks).view(3, LENGTH), True
+    )
 
 
 def test_left_padding_does_not_shift_the_positions_of_a_hugging_face_model():
@@ -76,7 +79,9 @@ def test_left_padding_does_not_shift_the_positions_of_a_hugging_face_model():
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_padded_labels_give_the_unpadded_losses_under_the_same_noise(side):
-    model, tokens, pads = small_model(noise_eps=0.1), random_tokens(2, 4), random_tokens(2, 2)
+    model = small_n_transformer(noise_eps=0.1)
+    tokens = small_n_transformer.tokens(2, 4)
+    pads = small_n_transformer.tokens(2, 2)
 
     def padded(x, padding):
         return torch.cat([x, padding] if side == "right" else [padding, x], 1)
@@ -95,7 +100,7 @@ def test_padded_labels_give_the_unpadded_losses_under_the_same_noise(side):
 
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_batch_of_nothing_but_padding_has_no_loss_and_no_gradient(hooked):
-    model, tokens = small_model(), random_tokens(2, 4)
+    model, tokens = small_n_transformer(), small_n_transformer.tokens(2, 4)
     if hooked:
         model.losses.register_forward_hook(lambda *_: None)
     found = outcome(model, lambda: model(tokens, targets=torch.full_like(tokens, -100)))
@@ -103,7 +108,9 @@ def test_a_batch_of_nothing_but_padding_has_no_loss_and_no_gradient(hooked):
 
 
 def test_a_replayed_step_follows_its_mask():
-    model, tokens, real = small_model(noise_eps=0.1), random_tokens(2, LENGTH), up_to(2, 5).flip(1)
+    model = small_n_transformer(noise_eps=0.1)
+    tokens = small_n_transformer.tokens(2, LENGTH)
+    real = up_to(2, 5).flip(1)
 
     def step():
         loss = model(tokens, targets=tokens, attention_mask=real)

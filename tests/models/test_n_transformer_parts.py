@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from n_transformer_plain import SMALL, abridged, random_tokens, run_steps, small_model, state_of
+from n_transformer_samples import abridged, run_steps, state_of
 from parity import assert_all_close, gradients, recorded
 from replaying import ReplayedStep
+from small_models import small_n_transformer
 from with_pytorch import check_replays
 
 from slotfuse import Graph
@@ -27,8 +28,12 @@ def theirs(originals):
 
 
 def step_inputs(coupler, batch=2):
-    hidden = torch.randn(batch, SMALL["d"]).to(coupler.pf_core.mw_scale)
-    return coupler.initial_state(batch), hidden, torch.randn(batch, SMALL["vocab_size"]).to(hidden)
+    hidden = torch.randn(batch, small_n_transformer.sizes["d"]).to(coupler.pf_core.mw_scale)
+    return (
+        coupler.initial_state(batch),
+        hidden,
+        torch.randn(batch, small_n_transformer.sizes["vocab_size"]).to(hidden),
+    )
 
 
 def test_every_class_and_function_takes_the_originals_arguments(theirs):
@@ -51,7 +56,7 @@ def test_every_class_and_function_takes_the_originals_arguments(theirs):
 def test_the_same_seed_gives_the_originals_weights_and_first_state(theirs):
     def built(package):
         torch.manual_seed(3)
-        coupler = package.NTransformerCoupler(package.NTCfg(**SMALL))
+        coupler = package.NTransformerCoupler(package.NTCfg(**small_n_transformer.sizes))
         return coupler.state_dict(), coupler.initial_state(2)
 
     (weights, state), (expected_weights, expected_state) = built(ours), built(theirs)
@@ -78,8 +83,9 @@ def test_the_helpers_equal_the_originals(theirs):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_steps_equal_the_originals_sample_by_sample(theirs, device, weighted):
-    model, original = small_model().to(device), small_model(theirs).to(device)
-    tokens, field = random_tokens(3, 4, device=device), torch.randn(3, 12, 4, device=device)
+    model, original = small_n_transformer().to(device), small_n_transformer(theirs).to(device)
+    tokens = small_n_transformer.tokens(3, 4, device=device)
+    field = torch.randn(3, 12, 4, device=device)
     weights = (
         torch.rand(3, 12, 12, device=device) if weighted else model.coupler.rebuild_graph(field)
     )
@@ -96,7 +102,7 @@ def test_steps_equal_the_originals_sample_by_sample(theirs, device, weighted):
 
 
 def test_steps_equal_the_recording(device, backend):
-    recording, model = recorded("n_transformer"), small_model().to(device)
+    recording, model = recorded("n_transformer"), small_n_transformer().to(device)
     inputs = recording["tokens"][:1, :2], recording["field"][:1], recording["weights"]
     steps, loss = run_steps(model, *(x.to(device) for x in inputs))
     assert_all_close(steps, recording["steps"])
@@ -105,7 +111,7 @@ def test_steps_equal_the_recording(device, backend):
 
 @pytest.mark.parametrize("kind", ["weighted", "dense", "graph"])
 def test_the_measures_equal_the_originals(theirs, kind):
-    model, original = small_model(), small_model(theirs)
+    model, original = small_n_transformer(), small_n_transformer(theirs)
     field, V, a = torch.randn(1, 12, 4), torch.rand(1), torch.rand(1)
     weights = torch.rand(1, 12, 12)
     dense = weights + weights.mT if kind == "weighted" else model.coupler.rebuild_graph(field)
@@ -179,7 +185,7 @@ def test_light_cone_scores_follow_their_definition(length, position_rows, direct
 
 
 def test_step_logs_the_range_of_the_light_cone_and_builds_no_pairs_of_vectors():
-    coupler, (Q, K) = small_model().coupler, torch.randn(2, 2, 3, 15, 6)
+    coupler, (Q, K) = small_n_transformer().coupler, torch.randn(2, 2, 3, 15, 6)
     inputs, results = step_inputs(coupler), []
     state, _, logs = coupler.step(*inputs, Q, K)
     recorder = ReplayedStep(
@@ -194,14 +200,14 @@ def test_step_computes_connectivity_once(monkeypatch):
     graphs, solve = [], heads.algebraic_connectivity
     monkeypatch.setattr(heads, "algebraic_connectivity", lambda g: graphs.append(g) or solve(g))
     monkeypatch.delattr(heads, "safe_eigvalsh")
-    coupler = small_model().coupler
+    coupler = small_n_transformer().coupler
     coupler.integrator.register_forward_hook(lambda module, inputs, out: (*out[:3], out[3] + 7))
     assert coupler.step(*step_inputs(coupler))[0]["broadcast"].min() >= 7
     assert len(graphs) == 1
 
 
 def test_the_noise_has_its_size_and_large_fields_log_a_sample():
-    quiet, noisy = (small_model(J=160, noise_eps=eps).coupler for eps in (0.0, 0.1))
+    quiet, noisy = (small_n_transformer(J=160, noise_eps=eps).coupler for eps in (0.0, 0.1))
     state, *rest = step_inputs(quiet)
     (first, _, logs), (second, _, _) = quiet.step(state, *rest), noisy.step(state, *rest)
     assert (second["F"] - first["F"]).std().item() == pytest.approx(0.1, rel=0.1)
@@ -210,7 +216,7 @@ def test_the_noise_has_its_size_and_large_fields_log_a_sample():
 
 
 def test_step_can_be_replayed():
-    coupler = small_model(noise_eps=0.1, J=130).coupler
+    coupler = small_n_transformer(noise_eps=0.1, J=130).coupler
     state, hidden, logits = step_inputs(coupler)
 
     @torch.no_grad()
@@ -222,7 +228,7 @@ def test_step_can_be_replayed():
 
 
 def test_step_compiles_whole():
-    coupler, (Q, K) = small_model().coupler, torch.randn(2, 2, 3, 15, 6)
+    coupler, (Q, K) = small_n_transformer().coupler, torch.randn(2, 2, 3, 15, 6)
     inputs = *step_inputs(coupler), Q, K
     with torch.no_grad():
         actual = torch.compile(coupler.step, fullgraph=True, backend="eager")(*inputs)
@@ -231,7 +237,7 @@ def test_step_compiles_whole():
 
 
 def test_a_nan_in_one_sample_leaves_the_others_alone():
-    coupler = small_model().coupler
+    coupler = small_n_transformer().coupler
     state, hidden, logits = step_inputs(coupler)
     expected = coupler.step(state, hidden, logits)[1]
     hidden[0, 0] = torch.nan
@@ -240,7 +246,7 @@ def test_a_nan_in_one_sample_leaves_the_others_alone():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_two_nodes_work_in_any_dtype(dtype):
-    coupler, Q = small_model(J=2, K=1).coupler.to(dtype), torch.randn(2, 1, 3, 4).to(dtype)
+    coupler, Q = small_n_transformer(J=2, K=1).coupler.to(dtype), torch.randn(2, 1, 3, 4).to(dtype)
     state, gated, logs = coupler.step(*step_inputs(coupler), Q, Q)
     assert gated.dtype == dtype
     assert state["F"].dtype == state["A"].dtype == torch.promote_types(dtype, torch.float32)
@@ -249,13 +255,15 @@ def test_two_nodes_work_in_any_dtype(dtype):
 
 
 def test_bad_arguments_are_refused():
-    coupler = small_model().coupler
+    coupler = small_n_transformer().coupler
     state, hidden, logits = step_inputs(coupler)
     calls = {
-        "K must be from 1 to J - 1 = 11, got 12": lambda: small_model(K=12),
-        "nti_tau must be an int of at least 1": lambda: small_model(nti_tau=0),
+        "K must be from 1 to J - 1 = 11, got 12": lambda: small_n_transformer(K=12),
+        "nti_tau must be an int of at least 1": lambda: small_n_transformer(nti_tau=0),
         "k must be from 1 to J - 1": lambda: ours.knn_indices(state["F"], 12),
-        "indices must have shape": lambda: ours.build_adjacency(random_tokens(2, 12, 3), 11),
+        "indices must have shape": lambda: ours.build_adjacency(
+            small_n_transformer.tokens(2, 12, 3), 11
+        ),
         "h_t must have shape": lambda: coupler.step(state, hidden[:1], logits),
         "at least vocab_size = 11 columns, got 10": lambda: coupler.step(
             state, hidden, logits[:, 1:]
@@ -273,7 +281,7 @@ def test_bad_arguments_are_refused():
 
 @pytest.mark.gpu
 def test_a_captured_step_equals_eager():
-    coupler = small_model(J=256, k=16, K=16).coupler.cuda()
+    coupler = small_n_transformer(J=256, k=16, K=16).coupler.cuda()
 
     @torch.no_grad()
     def step(field, adjacency, hidden, logits):
@@ -291,7 +299,7 @@ def test_a_captured_step_equals_eager():
     ("method", "log"), [("total_variation", "tv"), ("omega_mexican_hat", "omega")]
 )
 def test_a_replaced_measure_is_the_one_that_is_logged(method, log):
-    coupler = small_model().coupler
+    coupler = small_n_transformer().coupler
     inputs = step_inputs(coupler)
     expected = coupler.step(*inputs)[2] | {log: torch.tensor(7.0)}
     setattr(coupler.pf_core, method, lambda *_: torch.tensor(7.0))
@@ -300,7 +308,7 @@ def test_a_replaced_measure_is_the_one_that_is_logged(method, log):
 
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1e30])
 def test_the_logged_spread_is_right_at_any_size(size, backend, device):
-    core = small_model().coupler.pf_core.to(device)
+    core = small_n_transformer().coupler.pf_core.to(device)
     field, edges = size * torch.randn(2, 12, 4, device=device), torch.ones(1, 12, 12, device=device)
     cosines = ours.pairwise_cosine(field.double())
     expected = core.mw_scale.abs() * (1.2 - 2 * cosines.mean((1, 2))).square().mean()
@@ -308,7 +316,7 @@ def test_the_logged_spread_is_right_at_any_size(size, backend, device):
 
 
 def test_a_step_with_noise_and_a_sample_reruns_bit_for_bit(backend, device):
-    coupler, results = small_model(noise_eps=0.1, J=130).coupler.to(device), []
+    coupler, results = small_n_transformer(noise_eps=0.1, J=130).coupler.to(device), []
     inputs = step_inputs(coupler, batch=1)
     for _ in range(3):  # the third run is replayed from a plan
         torch.manual_seed(1)

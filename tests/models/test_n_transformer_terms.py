@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from n_transformer_plain import random_tokens, small_model, state_of
+from n_transformer_samples import state_of
 from parity import assert_all_close
+from small_models import small_n_transformer
 from with_pytorch import outcome
 
 from slotfuse.nn import LossTerms
@@ -11,14 +12,14 @@ from slotfuse.nn import LossTerms
 
 def uneven_batch():
     """Rows of 6, 2, 0 and 5 real tokens, of which 13 - 3 are scored."""
-    tokens, targets = random_tokens(2, 4, 6)
+    tokens, targets = small_n_transformer.tokens(2, 4, 6)
     mask = torch.arange(6) < torch.tensor([6, 2, 0, 5])[:, None]
     targets[0, :3] = -100
     return tokens, targets, mask
 
 
 def test_the_terms_are_the_authors_and_sum_to_the_loss():
-    model, tokens, results = small_model(), random_tokens(2, 6), []
+    model, tokens, results = small_n_transformer(), small_n_transformer.tokens(2, 6), []
     for options in {}, {"return_terms": True}:
         torch.manual_seed(1)
         results.append(model(tokens, tokens, **options))
@@ -30,7 +31,7 @@ def test_the_terms_are_the_authors_and_sum_to_the_loss():
 
 @pytest.mark.parametrize("sizes", [[1, 3], [2, 1, 1]])
 def test_uneven_batches_accumulate_to_the_whole(sizes):
-    model, batch = small_model().double(), (*uneven_batch(), torch.randn(4, 12, 4).double())
+    model, batch = small_n_transformer().double(), (*uneven_batch(), torch.randn(4, 12, 4).double())
 
     def terms(tokens, targets, mask, field):
         model.coupler.initial_state = lambda *_, **__: state_of(model.coupler, field)
@@ -47,7 +48,8 @@ def test_uneven_batches_accumulate_to_the_whole(sizes):
 
 
 def test_shares_leave_no_parameter_waiting_under_ddp(group_of_one):
-    model, tokens = torch.nn.parallel.DistributedDataParallel(small_model()), random_tokens(2, 5)
+    model = torch.nn.parallel.DistributedDataParallel(small_n_transformer())
+    tokens = small_n_transformer.tokens(2, 5)
     for _ in range(2):
         found = model(tokens, targets=tokens, return_terms=True)
         found.share(found.counts).backward()
@@ -61,7 +63,7 @@ def test_a_share_of_nothing_is_zero(total):
 
 
 def test_bad_arguments_are_refused():
-    model, tokens = small_model(), random_tokens(2, 5)
+    model, tokens = small_n_transformer(), small_n_transformer.tokens(2, 5)
     with pytest.raises(ValueError, match="return_terms needs y or targets"):
         model(tokens, return_terms=True)
     with pytest.raises(ValueError, match=r"keys \['cross_entropy', 'field'\], got \['field'\]"):

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from n_transformer_plain import SMALL, random_tokens, small_model, wrapped
+from n_transformer_samples import wrapped
 from parity import assert_all_close, gradients, unsettle
+from small_models import small_n_transformer
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,7 +18,7 @@ from slotfuse.testing import assert_close
 
 @pytest.fixture
 def tokens():
-    return random_tokens(2, 6)
+    return small_n_transformer.tokens(2, 6)
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def trained(model, tokens, call=None):
 def test_a_freshly_wrapped_model_gives_the_logits_of_its_base(family, tokens):
     model = wrapped(family)
     base = model.lm.model
-    assert tokens.shape[1] > SMALL["nti_tau"]
+    assert tokens.shape[1] > small_n_transformer.sizes["nti_tau"]
     out, alone = model(tokens, tokens), base(tokens, labels=tokens)
     assert torch.equal(out["logits"], alone.logits)
     assert_close(out["loss_llm"], alone.loss)
@@ -69,12 +70,12 @@ def test_tokens_added_to_the_base_keep_its_logits_and_train(tokens):
 def test_a_gate_that_grew_with_the_vocabulary_biases_the_new_tokens(tokens):
     model = wrapped()
     model.lm.model.resize_token_embeddings(14, mean_resizing=False)
-    model.coupler.gate.proj = nn.Linear(SMALL["r_gamma"], 14, bias=False)
+    model.coupler.gate.proj = nn.Linear(small_n_transformer.sizes["r_gamma"], 14, bias=False)
     assert (model(tokens)["logits"] != model.lm(tokens)[1]).all()
 
 
 def test_a_data_parallel_replica(tokens, never_token_by_token):
-    model = small_model()
+    model = small_n_transformer()
     replica = data_parallel_replica(model)
     assert not list(replica.parameters())
     assert_all_close(trained(model, tokens, replica), trained(model, tokens), 0)
@@ -82,7 +83,7 @@ def test_a_data_parallel_replica(tokens, never_token_by_token):
 
 @pytest.mark.parametrize("shard_layers", [False, True])
 def test_fsdp2_with_bfloat16_parameters_and_no_autocast(shard_layers, tokens, group_of_one):
-    model = small_model(K=11)  # on a complete graph, rounding cannot change an edge
+    model = small_n_transformer(K=11)  # on a complete graph, rounding cannot change an edge
     expected = trained(copy.deepcopy(model).bfloat16(), tokens)
     scalars = {x for x in model.parameters() if x.dim() == 0}  # FSDP2 cannot shard these
     layers = [x for x in model.modules() if isinstance(x, nn.Linear)] if shard_layers else []
@@ -98,7 +99,7 @@ def test_accelerate_prepares_and_unwraps_it(keep_fp32_wrapper, tokens, never_tok
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
-    model = small_model()
+    model = small_n_transformer()
     plain = trained(model, tokens)
     mixed = trained(model, tokens, torch.autocast("cpu", torch.bfloat16)(model.forward))
     try:
@@ -124,7 +125,7 @@ def test_peft_adapters_train_and_merge(tokens, never_token_by_token):
 
 
 def test_function_transforms_go_through_the_loss(tokens):
-    model = small_model().double()
+    model = small_n_transformer().double()
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
     expected = trained(model, tokens)

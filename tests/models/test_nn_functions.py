@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import TOLERANCE, assert_close
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -20,6 +19,7 @@ from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
 from slotfuse.nn.projections import fuse
+from slotfuse.testing import TOLERANCE, assert_close
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from cdm_samples import hook, lora, parametrize, wrap
-from judging import assert_close
 from parity import assert_all_close, gradients, recorded, unsettle
 from patch_samples import (
     CDM,
@@ -26,6 +25,7 @@ from slotfuse import patch, unpatch
 from slotfuse.models import cdm
 from slotfuse.nn.fusion import is_plain
 from slotfuse.patching.families import kinds_of, known_versions
+from slotfuse.testing import assert_close
 
 CDM_PARTS = ["", ".cdm", ".self_attn", ".self_attn.rope", ".slot_xattn", ".ffn"]
 

@@ -8,8 +8,6 @@ from types import ModuleType
 
 import pytest
 import torch
-from cdm_samples import SIZES
-from judging import assert_close
 from patch_samples import (
     CDM,
     CONVEYER,
@@ -23,10 +21,12 @@ from patch_samples import (
     subclassed,
     text_of,
 )
+from small_models import small_cdm
 from torch import nn
 
 from slotfuse import models, patch, unpatch
 from slotfuse.patching.families import kinds_of, known_versions
+from slotfuse.testing import assert_close
 
 
 @pytest.fixture
@@ -397,7 +397,10 @@ def test_force_patches_what_passes_the_probe(edited, family, old, new, name, rea
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_the_probe_reaches_every_method_that_force_may_replace(family):
     ours = family.build(getattr(models, family.name))
-    parts = [*ours.modules(), *models.CDMLanguageModelV3(models.CDMConfigV3(**SIZES)).modules()]
+    parts = [
+        *ours.modules(),
+        *models.CDMLanguageModelV3(models.CDMConfigV3(**small_cdm.sizes)).modules(),
+    ]
     for kind in kinds_of(family.name):
         module = next(part for part in parts if type(part) is kind.ours)
         if "cos_cached" in kind.settings:

@@ -11,7 +11,6 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from cdm_samples import parametrize
-from judging import assert_close
 from loading_routes import each_route
 from parity import assert_all_close, gradients, unsettle
 from patch_samples import (
@@ -36,6 +35,7 @@ from with_pytorch import data_parallel_replica
 from slotfuse import patch, unpatch
 from slotfuse.nn.fusion import can_capture
 from slotfuse.patching import classes
+from slotfuse.testing import assert_close
 
 family, source, model = FIXTURES
 

@@ -7,7 +7,8 @@ from dataclasses import asdict
 import pytest
 import torch
 from safetensors import safe_open
-from test_from_checkpoint import assert_same_weights, refusal, tiny
+from small_models import byte_model
+from test_from_checkpoint import assert_same_weights, refusal
 
 from slotfuse.models import DummyDecoderOnlyLM, NTransformersModel
 from slotfuse.training.recipes import RECIPES
@@ -18,7 +19,7 @@ each_format = pytest.mark.parametrize("file", ["model.pt", "model.safetensors"])
 @each_format
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_model_comes_back(name, file, tmp_path):
-    model = tiny(name)
+    model = byte_model(name)
     model.save_checkpoint(str(tmp_path / file))
     loaded = type(model).from_checkpoint(tmp_path / file)
     assert_same_weights(loaded, model)
@@ -28,7 +29,7 @@ def test_every_model_comes_back(name, file, tmp_path):
 
 
 def test_the_layouts_are_the_authors_and_plain_safetensors(tmp_path):
-    model = tiny("cdm")
+    model = byte_model("cdm")
     model.save_checkpoint(tmp_path / "model.pt")
     contents = torch.load(tmp_path / "model.pt")
     assert contents["config"] == asdict(model.cfg)
@@ -40,7 +41,7 @@ def test_the_layouts_are_the_authors_and_plain_safetensors(tmp_path):
 
 @each_format
 def test_another_language_model_is_passed_again(file, tmp_path):
-    model = tiny("n-transformer")
+    model = byte_model("n-transformer")
     model.lm = DummyDecoderOnlyLM(16, 256)
     model.save_checkpoint(tmp_path / file)
     loaded = NTransformersModel.from_checkpoint(tmp_path / file, DummyDecoderOnlyLM(16, 256))
@@ -54,16 +55,16 @@ def test_a_failed_save_leaves_the_earlier_file(file, failure, tmp_path, monkeypa
     def fail(descriptor):
         raise failure
 
-    tiny("cdm").save_checkpoint(tmp_path / file)
+    byte_model("cdm").save_checkpoint(tmp_path / file)
     before = (tmp_path / file).read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(type(failure)):
-        tiny("cdm").save_checkpoint(tmp_path / file)
+        byte_model("cdm").save_checkpoint(tmp_path / file)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
 def test_a_link_and_the_permissions_of_its_file_stay(tmp_path):
-    target, link, model = tmp_path / "private.pt", tmp_path / "latest.pt", tiny("cdm")
+    target, link, model = tmp_path / "private.pt", tmp_path / "latest.pt", byte_model("cdm")
     target.touch(0o600)
     link.symlink_to(target)
     model.save_checkpoint(link)
@@ -75,7 +76,7 @@ def test_a_link_and_the_permissions_of_its_file_stay(tmp_path):
 def test_what_cannot_be_saved_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "absent" / "model.pt"):
         with pytest.raises(ValueError, match="must name a file in an existing folder"):
-            tiny("cdm").save_checkpoint(path)
+            byte_model("cdm").save_checkpoint(path)
     with pytest.raises(ValueError, match="sharded or on the meta device"):
-        tiny("cdm").to("meta").save_checkpoint(tmp_path / "model.pt")
+        byte_model("cdm").to("meta").save_checkpoint(tmp_path / "model.pt")
     assert not list(tmp_path.iterdir())

@@ -2,10 +2,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from judging import assert_close
 
 from slotfuse.fla import chunk_gsa, fused_recurrent_gsa
-from slotfuse.testing import randn
+from slotfuse.testing import assert_close, randn
 
 B, T, H, G, DK, DV, M = 2, 5, 4, 2, 3, 6, 7
 

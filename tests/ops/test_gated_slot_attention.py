@@ -5,11 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from judging import assert_close
 
 import slotfuse
 from slotfuse.precision import log_keep_floor
-from slotfuse.testing import randn
+from slotfuse.testing import assert_close, randn
 from slotfuse.testing.gates import definition as gates_definition
 from slotfuse.testing.slots import ATTENTION, GSA, STEP, gsa, gsa_definition
 

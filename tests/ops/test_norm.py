@@ -4,13 +4,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 
 import slotfuse
 from slotfuse import add_rms_norm, rms_norm
 from slotfuse.nn import AddRMSNorm, RMSNorm
 from slotfuse.ops.norm import seeded_add_rms_norm
-from slotfuse.testing import seeded_cotangents
+from slotfuse.testing import assert_close, seeded_cotangents
 from slotfuse.testing.norm import ADD_NORM, NORM, normalised
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")

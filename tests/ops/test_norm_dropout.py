@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from judging import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from slotfuse import add_rms_norm
+from slotfuse.testing import assert_close
 from slotfuse.testing.norm import ADD_NORM, added_and_normalised
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations", "backend")

@@ -2,10 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from judging import assert_close
 
 from slotfuse import rms_norm, rms_norm_rope, rope, use_backend
 from slotfuse.nn import RMSNormRotary, RotaryEmbedding
+from slotfuse.testing import assert_close
 from slotfuse.testing.rope import NORM_ROPE, ROPE, rotated
 
 pytestmark = pytest.mark.usefixtures("nan_filled_allocations")

@@ -4,21 +4,12 @@ from dataclasses import fields
 
 import torch
 import torch.nn.functional as F
-from parity import gradients, unsettle
+from parity import gradients
+from small_models import small_conveyer
 from with_pytorch import outcome
 
-from slotfuse.models.conveyer import ConveyerConfig, ConveyerDiffusionLM, RolloutSettings
+from slotfuse.models.conveyer import RolloutSettings
 
-SMALL = {
-    "vocab_size": 23,
-    "d_model": 16,
-    "n_heads": 2,
-    "n_layers": 2,
-    "d_ff": 20,
-    "max_seq_len": 8,
-    "belt_size": 7,
-    "front_conveyer_slots": 3,
-}
 SWITCHES = {
     "default": {},
     "no thought": {"use_thought_highway": False},
@@ -37,10 +28,6 @@ SHORT = RolloutSettings(
 )
 
 
-def small_model(**changes):
-    return unsettle(ConveyerDiffusionLM(ConveyerConfig(**SMALL | changes)))
-
-
 def original_of(model):
     from conveyer.config import ModelConfig
     from conveyer.model import ConveyerDiffusionLM as Original
@@ -50,13 +37,9 @@ def original_of(model):
     return original.to(model.m_init.device).train(model.training)
 
 
-def random_tokens(*shape, device="cpu"):
-    return torch.randint(SMALL["vocab_size"], shape).to(device)
-
-
 def batch(rows=2, length=12, device="cpu"):
     """Tokens and targets. Rows after the first lack some targets."""
-    tokens = random_tokens(rows, length + 1, device=device)
+    tokens = small_conveyer.tokens(rows, length + 1, device=device)
     targets = tokens[:, 1:].clone()
     targets[1:, length // 2 :: 2] = -100
     return tokens[:, :-1], targets

@@ -1,46 +1,30 @@
-"""Small N-Transformers, and loops over `step` that run on the original too."""
+"""Wrapped language models, and loops over `step` that run on the original too."""
 
 import torch
 import torch.nn.functional as F
+from small_models import scrambled, small_n_transformer
 
 from slotfuse.models import n_transformer
-
-SMALL = {"d": 8, "vocab_size": 11, "r_gamma": 4, "J": 12, "k": 4, "K": 3, "nti_tau": 3}
-
-
-def small_model(package=n_transformer, **changes):
-    """The weights depend on their names alone, so that no recording has to hold them."""
-    cfg = package.NTCfg(**SMALL | {"noise_eps": 0.0} | changes)
-    lm = package.DummyDecoderOnlyLM(cfg.d, cfg.vocab_size)
-    model = package.NTransformersModel(lm, package.NTransformerCoupler(cfg), package.PFLosses())
-    for name, parameter in model.named_parameters():
-        scale = parameter.shape[-1] ** -0.5 if parameter.dim() == 2 and "emb" not in name else 1
-        parameter.detach().copy_(2 * scale * scrambled(sum(name.encode()), *parameter.shape))
-    return model
 
 
 def wrapped(family="gpt2", **changes):
     """A fresh coupler around a tiny random model of transformers, whose head is tied."""
     import transformers
 
-    sizes = {"vocab_size": SMALL["vocab_size"], "hidden_size": SMALL["d"], "num_hidden_layers": 1}
+    sizes = {
+        "vocab_size": small_n_transformer.sizes["vocab_size"],
+        "hidden_size": small_n_transformer.sizes["d"],
+        "num_hidden_layers": 1,
+    }
     sizes |= {"num_attention_heads": 2, "intermediate_size": 8, "max_position_embeddings": 16}
     config = transformers.AutoConfig.for_model(
         family, **sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=True
     )
     lm = n_transformer.HuggingFaceLM(transformers.AutoModelForCausalLM.from_config(config))
-    coupler = n_transformer.NTransformerCoupler(n_transformer.NTCfg(**SMALL | changes))
+    coupler = n_transformer.NTransformerCoupler(
+        n_transformer.NTCfg(**small_n_transformer.sizes | changes)
+    )
     return n_transformer.NTransformersModel(lm, coupler, n_transformer.PFLosses()).eval()
-
-
-def scrambled(salt, *shape):
-    """Values from -1 to 1 that are the same on every machine."""
-    index = torch.arange(torch.Size(shape).numel()) + salt
-    return ((index * index * 7919 + index * 104729) % 2003 / 1001 - 1).view(shape)
-
-
-def random_tokens(*shape, device="cpu"):
-    return torch.randint(SMALL["vocab_size"], shape).to(device)
 
 
 def state_of(coupler, field, adjacency=None):
