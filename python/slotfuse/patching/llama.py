@@ -24,12 +24,12 @@ from slotfuse.ops.rope import rms_norm_rope, rope
 from slotfuse.patching.classes import Patched
 
 
-class RMSNorm(nn.Module):
+class LlamaRMSNorm(nn.Module):
     weight: Tensor
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if not (is_plain_inside(self, RMSNorm) and self.fits(hidden_states)):
+        if not (is_plain_inside(self, LlamaRMSNorm) and self.fits(hidden_states)):
             return super().forward(hidden_states)
         dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
         return rms_norm(hidden_states, self.weight, self.variance_epsilon, out_dtype=dtype)
@@ -83,7 +83,7 @@ class _StandIn(nn.Module):
         return dict(**dict(zip(self.argument_names[: len(args)], args, strict=True)), **kwargs)
 
 
-class Attention(_StandIn):
+class LlamaAttention(_StandIn):
     q_proj: nn.Module
     k_proj: nn.Module
     v_proj: nn.Module
@@ -141,12 +141,12 @@ class Attention(_StandIn):
         return source.ALL_ATTENTION_FUNCTIONS[name]
 
 
-class MistralAttention(Attention):
+class MistralAttention(LlamaAttention):
     def window(self) -> dict[str, int | None]:
         return {"sliding_window": getattr(self.config, "sliding_window", None)}
 
 
-class Qwen2Attention(Attention):
+class Qwen2Attention(LlamaAttention):
     sliding_window: int | None
 
     def window(self) -> dict[str, int | None]:
@@ -154,8 +154,8 @@ class Qwen2Attention(Attention):
 
 
 class Qwen3Attention(Qwen2Attention):
-    q_norm: RMSNorm
-    k_norm: RMSNorm
+    q_norm: LlamaRMSNorm
+    k_norm: LlamaRMSNorm
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q_norm, k_norm = self.q_norm, self.k_norm
@@ -173,13 +173,13 @@ class DecoderLayer(_StandIn):
     self_attn: nn.Module
     mlp: nn.Module
     input_layernorm: nn.Module
-    post_attention_layernorm: RMSNorm
+    post_attention_layernorm: LlamaRMSNorm
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         options: dict[str, Any] = {"attention_mask": None, **self.by_name(args, kwargs)}
         x, norm = options.pop("hidden_states"), self.post_attention_layernorm
         # An attention of the user's may need the defaults that the original fills in.
-        if not (_can_fuse(norm, x) and isinstance(self.self_attn, Attention)):
+        if not (_can_fuse(norm, x) and isinstance(self.self_attn, LlamaAttention)):
             return super().forward(*args, **kwargs)
         attended, _ = self.self_attn(hidden_states=self.input_layernorm(x), **options)
         total_dtype = torch.promote_types(x.dtype, attended.dtype)
@@ -268,8 +268,8 @@ def _as_tables(cos: Tensor, sin: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor 
     return tables, torch.arange(batch * length, device=cos.device).view(batch, length)
 
 
-def _can_fuse(norm: RMSNorm, x: Tensor) -> bool:
-    return is_plain(norm, RMSNorm) and norm.fits(x)
+def _can_fuse(norm: LlamaRMSNorm, x: Tensor) -> bool:
+    return is_plain(norm, LlamaRMSNorm) and norm.fits(x)
 
 
 def _are_local(*tensors: Tensor) -> bool:

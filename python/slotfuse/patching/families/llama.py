@@ -13,7 +13,7 @@ from slotfuse.patching import llama
 from slotfuse.patching.kind import Kind, activations, inputs_for
 
 _ATTENTIONS = {
-    "Llama": llama.Attention,
+    "Llama": llama.LlamaAttention,
     "Mistral": llama.MistralAttention,
     "Qwen2": llama.Qwen2Attention,
     "Qwen3": llama.Qwen3Attention,
@@ -50,7 +50,7 @@ def _kinds(name: str, attention: Any) -> tuple[Kind, ...]:
     kind = partial(Kind, library="transformers")
     return (
         kind(
-            llama.RMSNorm,
+            llama.LlamaRMSNorm,
             original=f"{name}RMSNorm",
             parts="weight",
             settings="variance_epsilon",
@@ -74,7 +74,7 @@ def _kinds(name: str, attention: Any) -> tuple[Kind, ...]:
             settings="config layer_idx head_dim scaling attention_dropout",
             cost="queries and keys are rotated in many launches",
             probe=None,
-            unfused=_unfused(llama.RMSNorm, *norms),
+            unfused=_unfused(llama.LlamaRMSNorm, *norms),
         ),
         kind(
             llama.DecoderLayer,
@@ -82,7 +82,7 @@ def _kinds(name: str, attention: Any) -> tuple[Kind, ...]:
             parts="self_attn mlp input_layernorm post_attention_layernorm",
             cost="its residual sum is not fused into its norm",
             probe=None,
-            unfused=_unfused(llama.RMSNorm, "post_attention_layernorm"),
+            unfused=_unfused(llama.LlamaRMSNorm, "post_attention_layernorm"),
         ),
         kind(
             llama.CausalLM,
