@@ -139,4 +139,4 @@ def test_the_packed_entropy_loss_is_linear_in_memory():
 @pytest.mark.parametrize("mask", [[0, 0, -1e9], [0, 0, -torch.inf], [1, 2, 0]])
 def test_an_additive_mask_or_document_numbers_are_refused(mask):
     with pytest.raises(ValueError, match="attention_mask must be from 0 to 1"):
-        small_model(n_layers=1)(random_tokens(1, 3), attention_mask=torch.tensor([mask]))
+        small_cdm(n_layers=1)(small_cdm.tokens(1, 3), attention_mask=torch.tensor([mask]))

@@ -144,8 +144,9 @@ def test_function_transforms_go_through_the_loss(tokens):
 
 
 def test_generate_takes_tokens_that_were_added_to_any_language_model():
-    model, grown = small_model(), SMALL["vocab_size"] + 5
-    model.lm.emb, model.lm.head = nn.Embedding(grown, SMALL["d"]), nn.Linear(SMALL["d"], grown)
+    model, grown = small_n_transformer(), small_n_transformer.sizes["vocab_size"] + 5
+    model.lm.emb = nn.Embedding(grown, small_n_transformer.sizes["d"])
+    model.lm.head = nn.Linear(small_n_transformer.sizes["d"], grown)
     prompt = torch.tensor([[1, grown - 1]])
     assert model.generate(prompt, 2, end_token=grown - 2).shape == (1, 4)
     with pytest.raises(ValueError, match=f"{grown}"):
@@ -153,9 +154,14 @@ def test_generate_takes_tokens_that_were_added_to_any_language_model():
 
 
 def test_compiled_steps_from_one_state_draw_their_own_noise():
-    coupler = small_model(noise_eps=0.1).coupler
-    field, hidden = torch.randn(1, SMALL["J"], SMALL["k"]), torch.randn(1, SMALL["d"])
-    inputs = hidden, None, torch.zeros(1, SMALL["J"], SMALL["J"])
+    coupler = small_n_transformer(noise_eps=0.1).coupler
+    field = torch.randn(1, small_n_transformer.sizes["J"], small_n_transformer.sizes["k"])
+    hidden = torch.randn(1, small_n_transformer.sizes["d"])
+    inputs = (
+        hidden,
+        None,
+        torch.zeros(1, small_n_transformer.sizes["J"], small_n_transformer.sizes["J"]),
+    )
 
     @torch.compile(backend="aot_eager", fullgraph=True)
     def twice(pattern):
