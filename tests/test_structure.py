@@ -27,6 +27,7 @@ def sources():
         for path in (ROOT / folder).rglob("*.py"):
             name = ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
             trees[name.removesuffix(".__init__")] = ast.parse(path.read_bytes())
+    del trees["slotfuse.graph"]  # only the name under which old pickles look for `Graph`
     return trees
 
 

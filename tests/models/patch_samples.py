@@ -71,7 +71,9 @@ def _cdm(source, **settings):
 
 def _conveyer(source, **settings):
     torch.manual_seed(0)
-    return small_conveyer(source, **{"n_layers": 1, "max_seq_len": 32} | settings)
+    sizes = {"n_layers": 1, "max_seq_len": 32, "front_conveyer_slots": 2}
+    sizes["belt_size"] = TOKENS.shape[1] - 1  # `_belt_loss` scores each slot on one of them
+    return small_conveyer(source, **sizes | settings)
 
 
 CDM = Family("cdm", "cdm_model_v2", "bench.plain.cdm", _cdm, _cdm_loss)
