@@ -361,3 +361,10 @@ def test_a_second_derivative_on_the_fallbacks():
             found.append(torch.autograd.grad(sum(x.square().sum() for x in first), parameters))
     for expected, actual in zip(*found, strict=True):
         assert_close(actual, expected, 5 * FLOAT32)
+
+
+def test_the_report_promises_no_speed_without_kernels(monkeypatch):
+    with slotfuse.use_backend("kernel"):
+        assert not slotfuse.patch(tiny()).notes
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "expect no speed-up" in str(slotfuse.patch(tiny()))

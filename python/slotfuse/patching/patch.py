@@ -28,6 +28,10 @@ from slotfuse.patching.wrappers import OutOfReachError, held_methods, put_back
 from slotfuse.torch_internals import has_hooks
 
 _ALREADY_OURS = "it already runs slotfuse's code"
+_ON_FALLBACKS = (
+    "Without a GPU that Triton can use, the patched code of a library runs PyTorch fallbacks, "
+    "so expect no speed-up"
+)
 _NOT_PLAIN = "it has a hook, an adapter or code of its own, which the fused path would bypass"
 
 
@@ -83,6 +87,9 @@ def patch(model: nn.Module, *, force: bool = False) -> PatchReport:
                 report.called |= dict.fromkeys(children, _NOT_PLAIN)
             elif isinstance(module, kind.ours):
                 fused_into_parent |= {c for n, c in module.named_children() if n not in kind.stubs}
+    libraries = {verdict.kind.library for m, verdict in verdicts.items() if m not in reasons}
+    if any(libraries) and not _has_kernels():
+        report.notes.append(_ON_FALLBACKS)
     return report
 
 
@@ -142,15 +149,18 @@ def _held_for_unpatching(name: str, module: Any) -> dict[str, Any]:
         ) from None
 
 
-def _patch_norm(name: str, norm: nn.RMSNorm, report: PatchReport) -> None:
+def _has_kernels() -> bool:
     # What counts is the machine, since a model is often patched before it is moved to the GPU.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    faster = current_backend() == "kernel" or (device.type == "cuda" and not triton_toolkit(device))
+    return current_backend() == "kernel" or (device.type == "cuda" and not triton_toolkit(device))
+
+
+def _patch_norm(name: str, norm: nn.RMSNorm, report: PatchReport) -> None:
     if isinstance(norm, RMSNorm):
         report.left_alone[name] = _ALREADY_OURS
     elif type(norm).forward is not nn.RMSNorm.forward:
         report.left_alone[name] = "its forward is not that of torch.nn.RMSNorm"
-    elif not faster:
+    elif not _has_kernels():
         report.left_alone[name] = "PyTorch's RMSNorm is as fast without a GPU that Triton can use"
     else:
         _give_our_methods(norm, recipe_for(RMSNorm, own_class(type(norm)), ["forward"], ()), {})

@@ -17,6 +17,7 @@ class PatchReport:
     repairs: list[str] = field(default_factory=list)  # defects of the original that are now gone
     kept: dict[str, str] = field(default_factory=dict)  # methods of changed modules, to the reason
     forced: dict[str, str] = field(default_factory=dict)  # changed modules, to how they differed
+    notes: list[str] = field(default_factory=list)  # on the model as a whole
 
     def add_changed(self, name: str, verdict: Verdict) -> None:
         self.changed[name] = verdict.kind.ours.__name__
@@ -36,6 +37,7 @@ class PatchReport:
             "Left alone": _rows(self.left_alone),
             "Still called as modules, which is slower": _rows(self.called),
             "Repaired": self.repairs,
+            "Notes": self.notes,
         }
         lines = [f"slotfuse.patch changed {len(self.changed)} modules."]
         if not any(sections.values()):
