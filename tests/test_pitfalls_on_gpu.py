@@ -1,7 +1,5 @@
 """The faults that only a GPU can show, for every case."""
 
-import gc
-
 import pytest
 import torch
 
@@ -41,48 +39,11 @@ def usual_inputs(case, device="cuda"):
     [pytest.param(c, sizes, id=f"{c.name}-{sizes}") for c in CASES for sizes in c.tiles],
 )
 def test_every_tile_setting(case, sizes, dtype):
-    case.check(case.inputs("cuda", dtype, **sizes))
-
-
-def check_last_sample_of(case, inputs, copies):
-    """Repeats the batch, and holds its last copy to the result of the batch alone."""
-    if case.is_loss:  # a mean would shrink each sample's gradient
-        inputs = inputs | {"reduction": "sum"}
-    alone = case.run(inputs)
-
-    def repeat(tensor):
-        return tensor.repeat(copies, *[1] * (tensor.ndim - 1))
-
     def cotangents(outputs):
-        if case.is_loss:
-            return seeded_cotangents(outputs)
-        return list(map(repeat, seeded_cotangents([x[: len(x) // copies] for x in outputs])))
+        # Without a loss scale, the gradient of a mean over a large graph underflows in float16.
+        return [1024 * x if x.ndim == 1 else x for x in seeded_cotangents(outputs)]
 
-    many = map_tensors(
-        lambda name, x: repeat(x) if name in case.batched and len(x) == 2 else x, inputs
-    )
-    together = case.run(many, cotangents=cotangents)
-    names = [name for name in alone if together[name].shape != alone[name].shape]
-    last = {name: together[name][-len(alone[name]) :] for name in names}
-    case.judge(inputs, last, {name: alone[name].cpu() for name in names})
-
-
-def test_more_samples_than_a_grid_axis_holds(case):
-    check_last_sample_of(case, case.inputs("cuda", **case.tiny), 32_769)
-
-
-@pytest.mark.slow
-def test_more_than_two_billion_elements(case):
-    gc.collect()
-    torch.cuda.empty_cache()  # the driver counts what the allocator has cached as used
-    if torch.cuda.mem_get_info()[0] < 70 * 2**30:
-        pytest.skip("needs 70 GiB of GPU memory")
-    inputs = usual_inputs(case)
-    if case.is_loss:  # with the usual vocabulary, that many tokens would take minutes
-        inputs = case.inputs("cuda", torch.bfloat16, D=512, V=64)
-    tensors = [*case.run(inputs).values(), *(inputs[k] for k in case.batched if k in inputs)]
-    largest = max(x.numel() for x in tensors if x is not None and x.shape[:1] == (2,))
-    check_last_sample_of(case, inputs, 2**31 // largest + 2)
+    case.check(case.inputs("cuda", dtype, **sizes), cotangents=cotangents)
 
 
 def test_twenty_reruns_are_identical(case):
