@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slotfuse
@@ -27,6 +28,19 @@ def test_the_cases_reach_every_registered_op(device):
         for case in all_cases():
             case.run(case.inputs(device, **case.tiny))
     assert called.names == set(torch.ops.slotfuse) - WITHOUT_A_KERNEL - {"name"}
+
+
+def test_inputs_are_made_on_the_default_device_alone():
+    """The benchmarks make them on a GPU, where a tensor moved to the CPU would meet the others."""
+
+    class StaysPut(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            assert func not in (torch.Tensor.cpu, torch.Tensor.numpy)
+            return func(*args, **kwargs or {})
+
+    for case in all_cases():
+        with StaysPut():
+            case.make(**case.tiny)
 
 
 def test_every_public_op_has_a_case_of_its_name():

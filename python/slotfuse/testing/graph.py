@@ -33,7 +33,8 @@ def undirected(edges: Tensor) -> Tensor:
 
 def joined(indices: Tensor) -> Tensor:
     B, J, _ = indices.shape
-    return undirected(torch.zeros(B, J, J, dtype=torch.bool).scatter(-1, indices.cpu(), True))
+    edges = torch.zeros(B, J, J, dtype=torch.bool)
+    return undirected(edges.scatter(-1, indices.to(edges.device), True))
 
 
 def laplacian(adjacency: Tensor) -> Tensor:
