@@ -42,8 +42,10 @@ class Graph:
 
 
 class Stream:
+    waited_for = None
+
     def wait_stream(self, other):
-        pass
+        self.waited_for = other
 
 
 class Cuda:
@@ -136,6 +138,13 @@ def test_a_failed_capture_restores_the_stream_and_the_collector(collecting, monk
     finally:
         gc.enable()
     assert cuda.current is stream
+
+
+def test_the_callers_stream_waits_for_a_step_that_failed_halfway(monkeypatch):
+    cuda = modelled_cuda(monkeypatch)
+    with pytest.raises(ZeroDivisionError):
+        CapturedStep(lambda: 1 / 0, GPU, warmup=1)()
+    assert cuda.current.waited_for is cuda_graph._side_stream(0)
 
 
 def test_another_threads_warm_up_stays_out_of_a_capture(monkeypatch):

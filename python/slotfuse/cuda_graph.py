@@ -128,9 +128,11 @@ def _on_side_stream() -> Iterator[None]:
     with _SIDE_STREAM_LOCK:
         current, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
         side.wait_stream(current)
-        with torch.cuda.stream(side):
-            yield
-        current.wait_stream(side)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:  # a block that raises, as on Ctrl-C, may have queued work too
+            current.wait_stream(side)
 
 
 @cache
