@@ -1,5 +1,6 @@
 """Package layout, and the build of the graph kernels in csrc/ for GPUs and for CPUs."""
 
+import copy
 import os
 import platform
 import re
@@ -89,7 +90,7 @@ def ninja_path(path: str | Path) -> str:
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
-        self.parallel = None  # the builds for the CPU give their objects the same names
+        self.parallel = self.parallel or len(self.extensions)
         super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
@@ -101,8 +102,10 @@ class BuildKernels(build_ext):
         ext.include_dirs += [pybind11.get_include()]
         if ext is CUDA_EXTENSION:
             self.build_with_nvcc(ext)
-        else:
-            super().build_extension(ext)
+        else:  # in a folder of its own, since these builds give their objects the same names
+            apart = copy.copy(self)
+            apart.build_temp = str(Path(self.build_temp, ext.name))
+            build_ext.build_extension(apart, ext)
 
     def build_with_nvcc(self, ext: Extension) -> None:
         import ninja

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -166,6 +167,29 @@ def test_a_wheel_builds_without_a_compiler_that_works(compiler, tmp_path):
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         assert "slotfuse/reference/knn.py" in wheel.namelist()
         assert not any(name.endswith(".so") for name in wheel.namelist())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere there is one CPU build")
+def test_the_cpu_builds_run_side_by_side_and_share_no_object(tmp_path):
+    """This compiler writes its arguments as its output, once two builds have started."""
+    compiler, started = tmp_path / "compiler", tmp_path / "started"
+    started.mkdir()
+    compiler.write_text(f"""#!/bin/sh
+for word; do [ "$before" = -o ] && output=$word; before=$word; done
+touch {started}/$$
+for try in $(seq 100); do [ $(ls {started} | wc -l) -gt 1 ] && break; sleep 0.1; done
+[ $(ls {started} | wc -l) -gt 1 ] && echo "$@" > $output
+""")
+    compiler.chmod(0o755)
+    environment = os.environ | {"CC": compiler, "CXX": compiler, "SLOTFUSE_BUILD_CUDA": "0"}
+    command = [sys.executable, "setup.py", "-q", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    subprocess.run(command, check=True, env=environment, cwd=ROOT)
+    libraries = list(tmp_path.glob("slotfuse/_cpu_*"))
+    assert len(libraries) == 3
+    for library in libraries:
+        objects = [Path(word) for word in library.read_text().split() if word.endswith(".o")]
+        assert objects
+        assert all(library.name.partition(".")[0] in path.read_text() for path in objects)
 
 
 def test_an_extension_that_the_driver_refuses_is_a_reason(extension):
