@@ -88,7 +88,7 @@ def _carry_tile(
     store_tile(head_matrix(boundaries, start, 0, head), slots, M, cols, D, state)
     # Only the sums depend on each other, so the loads of several steps are in flight at once.
     for first in tl.range(0, count, _STEPS_IN_FLIGHT, num_stages=1):
-        steps = ()
+        steps = ()  # type: tl.tuple
         for ahead in tl.static_range(_STEPS_IN_FLIGHT):
             crossed = start - 1 - first - ahead if REVERSE else start + first + ahead
             reached = head_matrix(boundaries, crossed if REVERSE else crossed + 1, 0, head)

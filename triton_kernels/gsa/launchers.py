@@ -91,7 +91,9 @@ class Call:
         self.sizes = tiling.Sizes(
             int(q.shape[2]) // groups,
             groups,
-            *map(int, (log_keep.shape[-1], k.shape[3], v.shape[3])),
+            int(log_keep.shape[-1]),
+            int(k.shape[3]),
+            int(v.shape[3]),
             groups if log_keep.ndim == 4 else 1,
             read_before_write,
             q.dtype,

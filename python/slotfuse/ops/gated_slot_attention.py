@@ -121,16 +121,14 @@ _N_INPUTS = len(_Inputs._fields)
 def _walk(*arguments: Any) -> tuple[Tensor, ...]:
     """`_forward`, which keeps the scores only if a backward pass can follow."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
-    return _forward(*arguments, torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    arguments += (torch.is_grad_enabled() and any(x.requires_grad for x in tensors),)
+    return _forward(*arguments)
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    """Of `_step` and `_forward`. If the backward must run the forward again, it needs the state."""
-    inputs, (ctx.scale, ctx.read_before_write, *trains) = (
-        _Inputs(*arguments[:_N_INPUTS]),
-        arguments[_N_INPUTS:],
-    )
-    saved = output[3:]
+    """Serves `_forward` and `_step`. Without scores, the backward must run the forward again."""
+    inputs, saved = _Inputs(*arguments[:_N_INPUTS]), output[3:]
+    ctx.scale, ctx.read_before_write, *trains = arguments[_N_INPUTS:]
     ctx.mark_non_differentiable(*saved)
     if any(trains):
         ctx.save_for_backward(*inputs._replace(keys=None, values=None), *saved)
@@ -144,8 +142,9 @@ def _gradients(
     tensors, options = ctx.saved_tensors, (ctx.scale, ctx.read_before_write)
     inputs = _Inputs(*tensors[:_N_INPUTS])
     saved = tensors[_N_INPUTS:] or _forward(*inputs, *options, True)[3:]
-    call = (inputs.q, inputs.k, inputs.v, inputs.log_keep, inputs.cu_seqlens, *options, *saved)
-    dq, dk, dv, d_write, d_log_keep, *d_state = _backward(*call, d_out, d_keys, d_values)
+    call = [inputs.q, inputs.k, inputs.v, inputs.log_keep, inputs.cu_seqlens, *options]
+    arguments: list[Any] = [*call, *saved, d_out, d_keys, d_values]
+    dq, dk, dv, d_write, d_log_keep, *d_state = _backward(*arguments)
     first_part = (..., 0, 0, slice(None)) if inputs.log_keep.ndim == 3 else (..., 0, slice(None))
     gradients = (dq, dk, dv, d_write[first_part], d_log_keep[first_part], *d_state, *[None] * 4)
     return tuple(
