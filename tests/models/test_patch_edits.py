@@ -72,7 +72,7 @@ CHANGED_LINES = {
         ("return_slots=False", "return_slots=0", BLOCK, "its forward differs"),
     ],
     (CDM, "original"): [
-        ("return w * eta", "return w * eta * 0.9", MEMORY, "its compute_gates differs"),
+        ("return w * eta", "return w * eta * 2", MEMORY, "its compute_gates differs"),
         ("t + 1] = s", "t + 1] = s.detach()", MEMORY, "its _sequential_scan differs"),
         ("self.dropout(sa_out + sx_out)", "sa_out - sx_out", BLOCK, "its forward differs"),
         ("-entropy.mean()", "-entropy.sum()", "", "uses marginal_entropy_loss, which differs"),
@@ -254,7 +254,7 @@ def test_a_decorator_is_noticed(model, decorator):
 
 def _override_in_a_subclass(memory):
     gates = type(memory).compute_gates
-    subclassed(memory, compute_gates=lambda self, h: gates(self, h) / 2)
+    subclassed(memory, compute_gates=lambda self, h: gates(self, h) * 2)
 
 
 def _override_on_the_instance(memory):

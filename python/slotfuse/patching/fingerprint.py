@@ -33,9 +33,13 @@ _LIMITS = {"functions": 40, "values": 10_000}
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 
 
-def fingerprint(cls: type, method: str) -> Fingerprint:
-    """That of ``cls.method``. Raises `NoSourceError` if anything on the way cannot be read."""
+def fingerprint(cls: type, method: str, rule: str = "") -> Fingerprint:
+    """That of ``cls.method``. Raises `NoSourceError` if anything on the way cannot be read.
+
+    Of the method named `rule`, it holds only that it is called.
+    """
     search = _Search(cls, follows_modules=method != "__init__")  # children are judged by themselves
+    search.rule = "" if rule == method else rule
     try:
         search.visit_member(method)
     except NoSourceError:
@@ -55,7 +59,7 @@ class _Search:
     def __init__(self, cls: type, follows_modules: bool) -> None:
         self.cls, self.follows_modules = cls, follows_modules
         self.texts: dict[str, set[str]] = defaultdict(set)
-        self.left = dict(_LIMITS)
+        self.left, self.rule = dict(_LIMITS), ""
         self.seen: list[object] = []  # what is being described, to end a recursion
 
     def visit_member(self, name: str) -> None:
@@ -63,7 +67,7 @@ class _Search:
         owners = [base for base in self.cls.__mro__ if name in vars(base) and not _in_library(base)]
         if owners and f"self.{name}" not in self.texts:
             texts = self.texts[f"self.{name}"]
-            texts.add(self.describe([vars(base)[name] for base in owners]))
+            texts.add(self.describe([vars(base)[name] for base in owners if name != self.rule]))
 
     def visit_name(self, path: list[str], value: Any) -> None:
         """Follow a dotted name, such as ``F.silu`` or ``settings.EPS``, from its first value."""

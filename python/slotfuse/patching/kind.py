@@ -36,6 +36,8 @@ class Kind:
         repairs: From each defect of the original that is gone, to the method that had it.
         unfused: For a class that calls most of its children in any case: the names of those that
             it would fuse, but has to call.
+        rule: A method that ours calls wherever the original does, so that an edited one is kept.
+        rule_problem: Given a stand-in for the module, why ours could not work with its `rule`.
         library: The package that the original is part of, if it is part of one.
     """
 
@@ -56,6 +58,8 @@ class Kind:
     restore: Callable[[Any], object] = lambda module: None
     repairs: Mapping[str, str] = field(default_factory=dict)
     unfused: Callable[[Any], Iterable[str]] | None = None
+    rule: str = ""
+    rule_problem: Callable[[Any], str | None] = lambda module: None
     library: str = ""
 
     @property

@@ -20,7 +20,7 @@ from slotfuse.patching.classes import (
 )
 from slotfuse.patching.families import known_versions
 from slotfuse.patching.fingerprint import fingerprint
-from slotfuse.patching.probe import disagreement
+from slotfuse.patching.probe import disagreement, rule_problem
 from slotfuse.patching.recognition import Verdict, candidates, judge
 from slotfuse.patching.report import PatchReport, in_brief
 from slotfuse.patching.tables import hide_tables, restore_tables
@@ -119,6 +119,9 @@ def _check(function: str, model: object) -> None:
 
 def _objections(module: nn.Module, verdict: Verdict, recipe: Recipe, force: bool) -> list[str]:
     """The reasons to leave `module` alone, if there are any."""
+    if verdict.kind.rule in verdict.kept and not verdict.obstacles:
+        problem = rule_problem(module, verdict.kind)
+        return [] if problem is None else [verdict.kept[verdict.kind.rule], problem]
     if verdict.obstacles or not (force and verdict.differing):
         return [*verdict.obstacles, *verdict.differing.values()]
     problem = disagreement(module, verdict.kind, recipe)

@@ -1,9 +1,9 @@
-"""The probe behind ``force=True``: a stand-in for a module runs with its methods and with ours."""
+"""Probes, which run a stand-in for a module: for ``force=True``, and for an edited rule."""
 
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,15 @@ _NOISE_FLOOR = 1e-2
 
 def disagreement(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
     """How `module` differs from what `recipe` would make of it, in training or in eval mode."""
+    return _in_isolation(lambda: _compare(module, kind, recipe))
+
+
+def rule_problem(module: nn.Module, kind: Kind) -> str | None:
+    """Why our methods could not work with the edited rule of `module`."""
+    return _in_isolation(lambda: kind.rule_problem(_stand_in(module, kind.stubs, {})))
+
+
+def _in_isolation(probe: Callable[[], str | None]) -> str | None:
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
@@ -29,14 +38,14 @@ def disagreement(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
         torch.autocast("cpu", enabled=False),
         use_backend("reference"),
     ):
+        torch.default_generator.manual_seed(0)
         try:
-            return _compare(module, kind, recipe)
+            return probe()
         except Exception as error:  # the user's code may raise anything
             return f"the probe fails with {type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _compare(module: nn.Module, kind: Kind, recipe: Recipe) -> str | None:
-    torch.default_generator.manual_seed(0)
     if kind.probe is None:
         return "force does not apply to it"
     plain = _stand_in(module, kind.stubs, {})

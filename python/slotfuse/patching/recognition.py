@@ -14,7 +14,7 @@ from slotfuse.patching.tables import holds_table
 from slotfuse.patching.wrappers import OutOfReachError, held_methods
 from slotfuse.torch_internals import own_members
 
-Reader = Callable[[type, str], Fingerprint]
+Reader = Callable[[type, str, str], Fingerprint]
 """`fingerprint`, with a cache that lasts for one call of `patch`."""
 
 _ALWAYS_INDEPENDENT = (
@@ -34,7 +34,9 @@ class Verdict:
 
     kind: Kind
     replaced: set[str] = field(default_factory=set)
-    kept: dict[str, str] = field(default_factory=dict)  # independent methods that are not known
+    kept: dict[str, str] = field(
+        default_factory=dict
+    )  # independent methods or a rule, if not known
     differing: dict[str, str] = field(default_factory=dict)  # the others, which `force` overrides
     obstacles: list[str] = field(default_factory=list)  # and what it does not
     distance: int = 0  # the number of hashes that differ
@@ -71,7 +73,7 @@ def _compare(module: nn.Module, kind: Kind, version: Version, read: Reader) -> V
         # Where ours overrides a method of every module, it calls theirs through super().
         extended = hasattr(nn.Module, name) and name not in ("forward", "__call__")
         if name in shared:
-            reason, distance = _difference(read, cls, name, version[name])
+            reason, distance = _difference(read, cls, name, version[name], kind.rule)
             verdict.distance += distance
             if reason is not None:
                 (verdict.kept if independent else verdict.differing)[name] = reason
@@ -81,6 +83,10 @@ def _compare(module: nn.Module, kind: Kind, version: Version, read: Reader) -> V
             verdict.obstacles.append(f"it has a {name} of its own, where the original has none")
         if name not in verdict.kept:
             verdict.replaced.add(name)
+
+    if list(verdict.differing) == [kind.rule]:
+        verdict.kept[kind.rule] = verdict.differing.pop(kind.rule)
+        verdict.replaced.remove(kind.rule)
 
     relied_on = verdict.replaced - set(kind.independent)
     used = {piece for name in relied_on for piece in version.get(name, ())}
@@ -92,10 +98,12 @@ def _compare(module: nn.Module, kind: Kind, version: Version, read: Reader) -> V
     return verdict
 
 
-def _difference(read: Reader, cls: type, method: str, known: Fingerprint) -> tuple[str | None, int]:
+def _difference(
+    read: Reader, cls: type, method: str, known: Fingerprint, rule: str
+) -> tuple[str | None, int]:
     """How `method` differs from a `known` one, if it does, and in how many places."""
     try:
-        found = read(cls, method)
+        found = read(cls, method, rule)
     except NoSourceError as error:
         return f"the source of its {method} {error}", len(known)
     changed = [name for name in {**found, **known} if found.get(name) != known.get(name)]
@@ -175,7 +183,7 @@ def _has_known_init(module: nn.Module, kind: Kind, version: Version, read: Reade
     replaces while it loads a model."""
     ignored = {LIBRARY_CALLS, *(f"self.{name}" for name in kind.independent)}
     try:
-        found = read(own_class(type(module)), "__init__")
+        found = read(own_class(type(module)), "__init__", kind.rule)
     except NoSourceError:
         return False
     return all(

@@ -15,17 +15,18 @@ from slotfuse.patching.fingerprint import fingerprint
 
 def record(family: str, source: ModuleType) -> dict[str, Version]:
     """The fingerprints of those classes of `family` that `source` defines, by class and method."""
-    names = [kind.name for kind in kinds_of(family)]
+    rules = {kind.name: kind.rule for kind in kinds_of(family)}
+    names = list(rules)
     found = {name: getattr(source, name) for name in names if hasattr(source, name)}
     classes = {name: cls for name, cls in found.items() if cls.__module__ == source.__name__}
     if not classes:
         raise ValueError(f"{source.__name__} has none of the classes {', '.join(names)}")
-    return {name: _version_of(cls) for name, cls in classes.items()}
+    return {name: _version_of(cls, rules[name]) for name, cls in classes.items()}
 
 
-def _version_of(cls: type) -> Version:
+def _version_of(cls: type, rule: str) -> Version:
     """A method that a library supplies has an empty fingerprint. Only ``__call__`` needs one."""
-    found = {method: fingerprint(cls, method) for method in methods_of(cls)}
+    found = {method: fingerprint(cls, method, rule) for method in methods_of(cls)}
     return {method: hashes for method, hashes in found.items() if hashes or method == "__call__"}
 
 

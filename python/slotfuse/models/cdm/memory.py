@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from slotfuse.backend import can_read
 from slotfuse.models.cdm.attention import GroupedHeads
 from slotfuse.models.cdm.config import CDMConfigV2, CDMConfigV3
 from slotfuse.nn.fusion import runs_as
@@ -13,6 +14,7 @@ from slotfuse.ops.gates import slot_gates
 from slotfuse.ops.scan import gated_scan
 from slotfuse.ops.slot_attention import slot_attention
 from slotfuse.precision import wide_dtype
+from slotfuse.torch_internals import assert_on_device, in_function_transform
 
 INIT_STD = 0.02
 
@@ -78,6 +80,7 @@ class SlotMemory(nn.Module, ABC):
             return self.gates_from_logits(self.route(h), self.eta(h))
         routing = self.apply_rule(h)
         write = self._at_rates(routing.gates.to(wide_dtype(routing.gates)))
+        _check_gates(write)
         return SlotGates(write, log_keep_of(write), routing)
 
     def forward(self, h: Tensor, *, cu_seqlens: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -174,6 +177,30 @@ def log_keep_of(write: Tensor) -> Tensor:
     The gradient of a gate is that of this logarithm divided by ``1 - write``. So a floor, which
     the gradient passes through, keeps that quotient above the rounding errors.
     """
-    least = 2.0**-30 if write.dtype == torch.float64 else 2.0**-14
+    least = _least_kept(write.dtype)
     excess = (write.detach() - (1 - least)).clamp(0, least)
     return torch.log1p(excess - write)
+
+
+def largest_gate(dtype: torch.dtype) -> float:
+    """1, and the rounding error that `log_keep_of` can take."""
+    return 1 + _least_kept(dtype) / 2
+
+
+def _least_kept(dtype: torch.dtype) -> float:
+    return 2.0**-30 if dtype == torch.float64 else 2.0**-14
+
+
+def _check_gates(write: Tensor) -> None:
+    """NaN passes, so that it can reach the loss, where a gradient scaler looks for it."""
+    if in_function_transform():
+        return
+    problem = (
+        "CDM: the gate rule must give gates from 0 to 1; to run a patched model with other gates, "
+        "call slotfuse.unpatch on the cdm of each block"
+    )
+    outside = (write < 0) | (write > largest_gate(write.dtype))
+    if not can_read(write):
+        assert_on_device(~outside.any(), problem)
+    elif outside.any():
+        raise ValueError(f"{problem}. It gave {write[outside][0].item()}")

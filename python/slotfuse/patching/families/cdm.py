@@ -1,13 +1,14 @@
 """The classes of CDM."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from slotfuse.models import cdm
+from slotfuse.models.cdm.memory import largest_gate
 from slotfuse.patching.kind import Calls, Kind, activations, inputs_for
 
 _PROJECTIONS = "q_proj k_proj v_proj o_proj"
@@ -33,6 +34,19 @@ def _self_attention(attention: Any) -> Calls:
 def _memory(memory: Any) -> Calls:
     h = activations(2, 5, memory.d)
     return {"forward": (h,), "step": (h[:, 0], activations(2, memory.K, memory.d))}
+
+
+def _rule_problem(memory: Any, rule: Callable[[Tensor], Tensor]) -> str | None:
+    """The original takes any gates that broadcast. Ours decays by the logarithm of 1 - gate."""
+    h = torch.randn(2, 8, memory.d) * torch.logspace(-1, 2, 8)[:, None]
+    for training in (True, False):
+        memory.train(training)
+        gates = rule(h)
+        if gates.shape != (*h.shape[:2], memory.K):
+            return "its gates are not one number for each token and slot"
+        if not ((gates >= 0) & (gates <= largest_gate(gates.dtype))).all():
+            return "its gates are not always from 0 to 1"
+    return None
 
 
 def _other_shapes(memory: Any) -> Iterator[str]:
@@ -74,6 +88,8 @@ _MEMORY = Kind(
     cost=f"its scan is a Python loop over the tokens, {_BUILDS_SLOTS}",
     probe=_memory,
     misfits=_other_shapes,
+    rule="compute_gates",
+    rule_problem=lambda memory: _rule_problem(memory, memory.compute_gates),
 )
 _BLOCK = Kind(
     cdm.CDMBlockV2,
@@ -142,6 +158,8 @@ KINDS = (
         ours=cdm.CompetitiveDockingMemoryV3,
         parts=f"{_MEMORY.parts} log_alpha",
         misfits=_other_shapes_v3,
+        rule="compute_gates_and_route",
+        rule_problem=lambda m: _rule_problem(m, lambda h: m.compute_gates_and_route(h)[0]),
     ),
     replace(_BLOCK, ours=cdm.CDMBlockV3),
     replace(
