@@ -5,8 +5,7 @@ import pickle
 
 import pytest
 import torch
-from cdm_samples import SIZES, Shapes, uncached
-from parity import unsettle
+from cdm_samples import Shapes, uncached
 from patch_samples import (
     CDM,
     TOKENS,
@@ -18,6 +17,7 @@ from patch_samples import (
     subclassed,
     text_of,
 )
+from small_models import small_cdm, small_cdm_v3
 
 from slotfuse import patch, unpatch
 
@@ -55,7 +55,9 @@ def test_an_edited_rule_is_kept_and_builds_no_slots(with_rule, rule, cached, for
     assert_same_outcome(outcome(CDM, pickle.loads(pickle.dumps(model))), outcome(CDM, model))
     with Shapes() as run:
         model(TOKENS)
-    assert (*TOKENS.shape, SIZES["K"], SIZES["d_model"]) not in [shape for _, shape in run.seen]
+    assert (*TOKENS.shape, small_cdm.sizes["K"], small_cdm.sizes["d_model"]) not in [
+        shape for _, shape in run.seen
+    ]
 
     with Shapes() as run:
         text = model.double().generate(TOKENS[:1, :3], 4, temperature=0)
@@ -90,7 +92,7 @@ def test_gates_that_leave_their_range_later_are_refused_with_the_way_out(with_ru
 
 def test_a_rule_of_v3_that_calls_the_authors_is_kept(originals):
     source = pytest.importorskip("cdm_model_v3")
-    model = unsettle(source.CDMLanguageModelV3(source.CDMConfigV3(**SIZES)))
+    model = small_cdm_v3(source)
     rule = source.CompetitiveDockingMemoryV3.compute_gates_and_route
     subclassed(model.blocks[0].cdm, compute_gates_and_route=lambda self, h: rule(self, 2 * h))
     assert list(patched_alike(CDM, model).kept) == [f"{MEMORY}.compute_gates_and_route"]
