@@ -282,6 +282,7 @@ def test_compiles_under_autocast(dtype, inputs, backend, device):
     [
         ({"ignore_index": None}, TypeError, "ignore_index must be an int, got NoneType"),
         ({"ignore_index": 2**63}, ValueError, "ignore_index must fit in 64 bits"),
+        ({"ignore_index": 2**32, "targets": torch.zeros(2, 5).int()}, ValueError, "in 32 bits"),
         ({"targets": torch.zeros(2, 5)}, TypeError, "targets must have dtype torch.int32 or"),
         ({"targets": torch.zeros(10).long()}, ValueError, r"targets must have shape .*\[2, 5\]"),
         ({"bias": torch.zeros(36)}, ValueError, r"bias must have shape \[V=37\]"),

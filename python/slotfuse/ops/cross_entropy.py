@@ -55,8 +55,11 @@ def linear_cross_entropy(
     if not isinstance(ignore_index, (int, torch.SymInt)):
         kind = type(ignore_index).__name__
         raise TypeError(f"{check.op}: ignore_index must be an int, got {kind}")
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"{check.op}: ignore_index must fit in 64 bits, got {ignore_index}")
+    bits = 8 * targets.element_size()
+    if not -(2 ** (bits - 1)) <= ignore_index < 2 ** (bits - 1):  # or it would wrap round
+        raise ValueError(
+            f"{check.op}: ignore_index must fit in {bits} bits, as targets do, got {ignore_index}"
+        )
     if can_read(targets):
         name = f"targets other than ignore_index={ignore_index}"
         check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
