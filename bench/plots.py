@@ -1,8 +1,9 @@
-"""The curves as one picture. Only this file needs matplotlib."""
+"""The curves and the counts as pictures. Only this file needs matplotlib."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
+from bench.counts import FIGURES
 from bench.figures import METRICS, figure, time_metric
 
 
@@ -31,3 +32,23 @@ def _draw(panel, rows, metric):
     panel.xaxis.set_minor_locator(NullLocator())
     panel.yaxis.set_major_formatter(EngFormatter("B" if metric == "peak_bytes" else "s"))
     panel.grid(alpha=0.3)
+
+
+def plot_counts(counts, path):
+    """A panel for each figure. A bar is slotfuse's share of the other model's, in one row."""
+    other = counts["other"]
+    rows = [row for row in counts["rows"] if row["headline"] and other in row["counts"]]
+    names = [row["title"].partition(", B=")[0].replace("`", "") for row in rows]
+    picture = Figure(figsize=(10, 3), layout="constrained")
+    panels = picture.subplots(1, len(FIGURES), sharey=True)
+    for panel, (key, label) in zip(panels, FIGURES.items(), strict=True):
+        shares = [100 * row["counts"]["ours"][key] / row["counts"][other][key] for row in rows]
+        bars = panel.barh(names, shares, color=["C0" if share <= 100 else "C3" for share in shares])
+        panel.bar_label(bars, [f"{share:.{int(share < 10)}f}%" for share in shares], padding=3)
+        panel.axvline(100, color="grey", linewidth=1, zorder=0)
+        panel.set(title=label, xlim=(0, 1.25 * max(*shares, 100)), xticks=[100])
+        panel.set_xticklabels([other])
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    picture.suptitle(f"slotfuse as a share of the {other} model: counted, not timed")
+    picture.savefig(path, dpi=90)

@@ -27,7 +27,7 @@ from bench.figures import (
 )
 from bench.plan import CHECK, sizes_of, title
 from bench.results import Results
-from bench.rows import CAPTURED, COMPILED, CURVES, HOST, MAIN, UNTUNED
+from bench.rows import CAPTURED, COMPILED, COMPILED_FALLBACK, CURVES, HOST, MAIN, UNTUNED
 
 
 def file_name(identity):
@@ -102,7 +102,8 @@ def _headline_cells(row):
         failed = figure(row, "slotfuse", "failed")
         return [title(row), "**failed**" if failed else "not reached", "", "", ""]
     ours = min(variants, key=lambda name: figure(row, name, "wall_s"))
-    rival = min(rivals(row), key=lambda name: speed_up(row, name, ours), default=None)
+    others = [name for name in rivals(row) if name != COMPILED_FALLBACK]  # that is our own code
+    rival = min(others, key=lambda name: speed_up(row, name, ours), default=None)
     metric = time_metric(row, ours, rival or ours)
     clock = " wall" if metric != time_metric(row, ours) else ""
     peaks = [show("peak_bytes", figure(row, name, "peak_bytes")) for name in ("slotfuse", rival)]
@@ -154,7 +155,10 @@ def _provenance(results):
 def _what_ran(results):
     if results.header["gpu"]:
         return "Ops are compared by kernel time unless marked wall, and models by wall time."
-    return "These are wall times of the PyTorch fallbacks on a CPU: no GPU kernel ran."
+    return (
+        "These are wall times on a CPU, where the graph ops run their CPU kernels and all other "
+        "ops their PyTorch fallbacks. No GPU kernel ran."
+    )
 
 
 def _section(heading, parts):

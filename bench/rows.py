@@ -252,10 +252,10 @@ def cpu_ops():
         *both_passes("packed_swiglu", "N=1024 D=1024"),
         row(MAIN, "knn", graphs, FORWARD, faster(1), *TWICE_BOTH),
         row(MAIN, CLOUDS, "B=16 J=1024 F=3 k=16", FORWARD, *TWICE_BOTH, without=(COMPILER,)),
-        row(MAIN, KNN, graphs, FORWARD, faster(5)),
+        row(MAIN, KNN, graphs, FORWARD, faster(5), headline=True),
         row(MAIN, KNN, "B=1 J=2048 F=16 k=16", FORWARD, faster(8), without=(COMPILER,)),
         *[row for op in FIELD_OPS for row in both_passes(op, graphs)],
-        row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25), TWICE_SCIPY),
+        row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25), TWICE_SCIPY, headline=True),
         row(MAIN, CONNECTIVITY, "B=1 J=2048 F=16 k=16", FORWARD, faster(200)),
     ]
     return [replace(row, targets=row.targets or (faster(1),)) for row in rows]

@@ -10,6 +10,7 @@ import torch
 
 from bench import PUBLISHED, counts, report
 from bench.counting.works import WORKS, count
+from bench.plots import plot_counts
 from bench.trial import Missing
 
 
@@ -41,6 +42,12 @@ ROWS = [
     Row("Conveyer, one greedy token, B=1, bfloat16", "conveyer-token", {}, headline=True),
     Row("N-Transformer `step`, B=32, float32", "n-transformer-step", {}, headline=True),
     *_training("N-Transformer training step", "n-transformer-training", headline=False),
+    Row(
+        "Qwen3-0.6B training step, B=4 T=1024, bfloat16, with AdamW",
+        "qwen3-training",
+        {"optimizer": True},
+        headline=True,
+    ),
 ]
 
 
@@ -67,9 +74,11 @@ def _counted_row(row, contenders):
 
 
 def main():
-    text = json.dumps(counted(ROWS), indent=1)
+    found = counted(ROWS)
+    text = json.dumps(found, indent=1)
     PUBLISHED.mkdir(exist_ok=True)
     (PUBLISHED / counts.FILE_NAME).write_text(f"{text}\n", encoding="utf-8")
+    plot_counts(found, PUBLISHED / "counts.png")
     report.draw_published()
 
 
