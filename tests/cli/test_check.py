@@ -33,8 +33,12 @@ def test_every_kernel_agrees_here(device, capsys):
     ("launcher", "spoil", "message"),
     [
         ("forward", lambda out: out.mul_(1.1), "output 1: RMS error"),
-        ("backward", lambda out: out.mul_(1.1), "d_eta_logits: RMS error"),
-        ("backward", lambda out: out[0, 0].fill_(torch.nan), "d_eta_logits: RMS error nan"),
+        ("backward", lambda d_logits: d_logits[1].mul_(1.1), "d_eta_logits: RMS error"),
+        (
+            "backward",
+            lambda d_logits: d_logits[1][0, 0].fill_(torch.nan),
+            "d_eta_logits: RMS error nan",
+        ),
         ("forward", lambda out: 1 / 0, "ZeroDivisionError"),
     ],
 )
