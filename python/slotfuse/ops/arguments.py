@@ -99,7 +99,7 @@ class Arguments:
                 )
 
     def within(
-        self, name: str, value: Tensor, low: float, high: float, used: slice = slice(None)
+        self, name: str, value: Tensor, low: float, high: float, used: slice | None = None
     ) -> None:
         """Check the values of a CPU tensor, or only the `used` ones along its dimension 1.
 
@@ -107,7 +107,7 @@ class Arguments:
         """
         if not can_read(value):
             return
-        values = value.detach() if used == slice(None) else value.detach()[:, used]
+        values = value.detach() if used is None else value.detach()[:, used]
         if values.numel() == 0:
             return
         least, most = values.aminmax()

@@ -10,7 +10,7 @@ from slotfuse.ops.kernel_op import holds_data
 
 def check_sequences(
     check: Arguments, cu_seqlens: Tensor | None, group: ProcessGroup | None = None
-) -> slice:
+) -> slice | None:
     """Check `cu_seqlens` against the sizes B and T, and bind N, the number of sequences.
 
     Returns the tokens that belong to a sequence, as far as the host knows.
@@ -19,7 +19,7 @@ def check_sequences(
         raise TypeError(f"{check.op}: group must be a ProcessGroup, got {type(group).__name__}")
     if cu_seqlens is None:
         check.sizes["N"] = check["B"]
-        return slice(None)
+        return None
     if group is not None:
         raise ValueError(f"{check.op}: pass cu_seqlens or group, got both")
     check.tensor("cu_seqlens", cu_seqlens, "N+1", dtypes=INTEGERS)
@@ -37,7 +37,7 @@ def check_sequences(
                 f"got {cu_seqlens}"
             )
         return slice(offsets[1], offsets[-2])
-    return slice(None)
+    return None
 
 
 def check_state_pair(check: Arguments, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
