@@ -1,5 +1,7 @@
 """The generation loop, on a model that counts."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,15 @@ def test_rows_continue_from_their_own_ends():
 def test_a_row_keeps_the_end_token_that_it_drew_and_none_in_its_prompt_counts(ends):
     tokens = count_on([[9, 7], [9, 20], [22, 30]], 4, end_token=ends)
     assert tokens == [[9, 7, 8, 9, 9, 9], [9, 20, 21, 22, 9, 9], [22, 30, 31, 32, 33, 34]]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_two_outputs_of_max_have_the_same_strides_as_a_gpu_demands(batch, monkeypatch):
+    monkeypatch.setattr(torch, "max", spy := Mock(wraps=torch.max))
+    tokens = Counter().generate(torch.ones(batch, 2, dtype=torch.long), 3)
+    outputs = [call.kwargs["out"] for call in spy.call_args_list]
+    assert [best.stride() == new.stride() for best, new in outputs] == [True] * 3
+    assert tokens.is_contiguous()
 
 
 def test_stops_soon_after_every_row_has_ended(device):

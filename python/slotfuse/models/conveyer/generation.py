@@ -249,7 +249,7 @@ class MethodDecoder(BeltDecoder):
     def _tick(self, padding: int, end: int) -> Tensor:
         model, rows = self.model, self.rows[padding]
         tick = context_length(end - padding, self.window)
-        context = self.text.tokens[rows, end - tick : end]
+        context = self.text.tokens[rows, end - tick : end].contiguous()
         if padding in self.states:
             belt, cache = self.states[padding]
         else:

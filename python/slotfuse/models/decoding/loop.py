@@ -186,7 +186,7 @@ class Generation:
         if not self.processors:
             return logits
         shape, logits = logits.shape, logits.to(wide_dtype(logits), copy=True)
-        tokens = self.text.tokens[:, : self.text.end].clone()
+        tokens = self.text.tokens[:, : self.text.end].clone(memory_format=torch.contiguous_format)
         for processor in self.processors:
             logits = processor(tokens, logits)
             if not isinstance(logits, Tensor) or logits.shape != shape:

@@ -50,7 +50,8 @@ class Text:
         self.start = self.end = max(map(len, rows), default=0)
         self.padding = [self.start - len(row) for row in rows]
         self._first_column = self.column(self.padding)
-        self.tokens = idx.new_zeros(len(rows), self.start + self.max_new, dtype=torch.long)
+        # Columns are contiguous, since a GPU's `max` needs the same strides for both its outputs.
+        self.tokens = idx.new_zeros(self.start + self.max_new, len(rows), dtype=torch.long).T
         if rows:
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             self.check_tokens("idx", padded)
