@@ -22,6 +22,7 @@ from serving_samples import (
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from slotfuse.models.decoding import conversation
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.testing import assert_close
 
@@ -215,6 +216,28 @@ def test_a_conversation_follows_weights_that_change_between_turns(model, device)
         parameter.data.neg_()
     text = pad_sequence(cache.tokens, batch_first=True)
     assert_close(logits_of(model, text[:, :0], 2, cache=cache), logits_of(model, text, 2), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: x.flip(0),
+        lambda x: x.flip(1),
+        lambda x: x.T,
+        lambda x: -x,
+        lambda x: x.where(x != 1, x.nextafter(2 * x)),
+    ],
+    ids=["rows", "columns", "transpose", "signs", "last bit"],
+)
+def test_a_change_of_weights_is_noticed_though_their_sum_stays(edit, dtype, device, monkeypatch):
+    monkeypatch.setattr(conversation, "_CPU_PIECE", 3)
+    layer = torch.nn.Linear(2, 2, device=device, dtype=dtype)
+    layer.weight.data.copy_(torch.tensor([[1, 2.0**70], [-(2.0**70), -1]]))
+    before = conversation.checksums(layer)
+    assert conversation.checksums(copy.deepcopy(layer)) == before
+    layer.weight.data.copy_(edit(layer.weight.data.clone()))
+    assert conversation.checksums(layer) != before
 
 
 @pytest.mark.parametrize("build", [n_transformer, lambda: around("gpt2"), lambda: around("llama")])

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slotfuse.precision import wide_dtype
+# How many numbers are hashed at a time. A CPU gains from its cache, and a GPU from few launches.
+_CPU_PIECE, _GPU_PIECE = 2**16, 2**22
 
 
 class Cache:
@@ -55,8 +56,25 @@ class Cache:
         return vars(self) | {"_turn": None}
 
 
-def checksums(model: nn.Module) -> tuple[float, ...]:
-    """The sum of each weight, which any training step or load changes."""
-    tensors = *model.parameters(), *model.buffers()
-    sums = [x.sum(dtype=wide_dtype(x)) for x in tensors if not x.is_meta]
-    return tuple(torch.stack([x.to(sums[0].device) for x in sums]).tolist()) if sums else ()
+def checksums(model: nn.Module) -> tuple[int, ...]:
+    """A hash of each weight's bits, which follows any change to a value or to its place.
+
+    It is their sum modulo 2**64, with a fixed random factor for each place. A plain sum would miss
+    two rows that are swapped, and a change that is lost in its rounding.
+    """
+    weights = [_bits(x) for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    sums: list[Tensor] = []
+    for device in dict.fromkeys(x.device for x in weights):
+        local = [x for x in weights if x.device == device]
+        size = min(max(1, *map(len, local)), _CPU_PIECE if device.type == "cpu" else _GPU_PIECE)
+        generator = torch.Generator(device).manual_seed(0)
+        factors = torch.randint(2**62, (size,), generator=generator, device=device)
+        pieces = (piece for x in local for piece in x.split(size))
+        sums.append(torch.stack([(piece * factors[: len(piece)]).sum() for piece in pieces]))
+    return tuple(value for each in sums for value in each.tolist())
+
+
+def _bits(x: Tensor) -> Tensor:
+    """`x` as a vector of integers. In wider ones, two changes of sign would cancel."""
+    flat = x.detach().to_dense().contiguous().view(-1)
+    return flat.view({1: torch.int8, 2: torch.int16}.get(x.element_size(), torch.int32))
