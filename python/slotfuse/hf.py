@@ -3,7 +3,7 @@
 One pair of classes serves every model. The model itself is the wrapper's ``model`` attribute.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -127,7 +127,7 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
                 terms = self._training_terms(input_ids, targets, attention_mask)
             else:
                 terms = _evaluation_terms(logits, targets, attention_mask)
-            loss = self._share(terms, num_items_in_batch, num_rows_in_batch)
+            loss = self._share(terms, targets, num_items_in_batch, num_rows_in_batch)
         output = CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
         return output.to_tuple() if return_dict is False else output
 
@@ -138,12 +138,15 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
             tokens, targets=targets, attention_mask=mask, return_terms=True, **options
         )
 
-    def _share(self, terms: LossTerms, targets: Tensor | int | None, rows: float | None) -> Tensor:
-        """This batch's part of the loss of a larger one with so many `targets` and `rows`."""
-        if targets is None:
+    def _share(
+        self, terms: LossTerms, targets: Tensor, items: Tensor | int | None, rows: float | None
+    ) -> Tensor:
+        """This batch's part of the loss of a larger one with so many `items` and `rows`."""
+        if items is None:
             return terms.loss
-        counts = dict.fromkeys(terms.terms, terms.n_targets)
-        totals: dict[str, Any] = dict.fromkeys(terms.terms, torch.as_tensor(targets).reshape(()))
+        # Counted as a trainer does, with any that follow padding, so that the parts add up to 1.
+        counts = dict.fromkeys(terms.terms, (targets != IGNORE_INDEX).sum())
+        totals: dict[str, Any] = dict.fromkeys(terms.terms, torch.as_tensor(items).reshape(()))
         if rows is not None and (name := _MEAN_OVER_ROWS.get(self.model.architecture)) in counts:
             counts[name], totals[name] = terms.counts[name], rows
         return terms._replace(counts=counts).share(totals)
@@ -216,11 +219,16 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
 
 
 class Trainer(transformers.Trainer):
-    """transformers' `Trainer`, which also counts the rows of the batches that it accumulates."""
+    """transformers' `Trainer`, which counts the rows and the scored targets that it accumulates."""
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, targets = super().get_batch_samples(*args, **kwargs)
-        if targets is None or self.label_smoother or self.compute_loss_func:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any
+    ) -> tuple[list[Any], Any]:
+        if self.label_smoother or self.compute_loss_func:
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        scored = map(_with_scored_labels, epoch_iterator)
+        batches, targets = super().get_batch_samples(scored, *args, **kwargs)
+        if targets is None:
             return batches, targets
         rows: Any = sum(_count_rows(batch) for batch in batches)
         if self.args.average_tokens_across_devices:
@@ -266,6 +274,14 @@ def _evaluation_terms(logits: Tensor, targets: Tensor, mask: Tensor | None) -> L
         targets = targets.masked_fill(mask == 0, IGNORE_INDEX)
     loss, count = cross_entropy(logits, targets), (targets != IGNORE_INDEX).sum()
     return LossTerms(loss, {"cross_entropy": loss}, {"cross_entropy": count})
+
+
+def _with_scored_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`batch` without the labels that follow padding, from which nothing is predicted."""
+    labels, mask = batch.get("labels"), batch.get("attention_mask")
+    if labels is None or mask is None:
+        return batch
+    return {**batch, "labels": labels.masked_fill(F.pad(mask[:, :-1] == 0, (1, 0)), IGNORE_INDEX)}
 
 
 def _count_rows(batch: dict[str, Tensor]) -> Tensor:

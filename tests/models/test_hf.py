@@ -29,13 +29,13 @@ def wrapped(name):
     return hf.wrap(byte_model(name), rollout=rollout)
 
 
-def rows():
+def rows(unscored=3):
     """Four rows of uneven length, one with a prompt that is not scored and one padded left."""
     tokens = torch.randint(256, (4, 8))
     mask = (torch.arange(8) < torch.tensor([8, 7, 3, 2])[:, None]).long()
     mask[1] = mask[1].flip(0)
     labels = tokens.masked_fill(mask == 0, -100)
-    labels[:2, :3] = -100
+    labels[:2, :unscored] = -100
     columns = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
     return [{key: x[row] for key, x in columns.items()} for row in range(4)]
 
@@ -71,6 +71,14 @@ def test_evaluation_gives_the_logits_and_their_cross_entropy(tmp_path):
     assert_close(logits[2, :3], model.model(data[2]["input_ids"][None, :3])[0][0], 1e-5)
 
 
+def test_a_label_that_follows_padding_does_not_shrink_the_loss(tmp_path):
+    data, model = rows(unscored=0), wrapped("cdm")
+    batch, sizes = transformers.default_data_collator(data), {"per_device_eval_batch_size": 4}
+    whole = trainer(model, data, tmp_path, per_device_train_batch_size=4, learning_rate=0, **sizes)
+    assert whole.evaluate()["eval_loss"] == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+    assert whole.train().training_loss == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),
     [
@@ -81,7 +89,7 @@ def test_evaluation_gives_the_logits_and_their_cross_entropy(tmp_path):
     ],
 )
 def test_accumulated_gradients_are_those_of_one_batch(name, kind, changes, tmp_path):
-    data, model = rows(), wrapped(name)
+    data, model = rows(unscored=1 if kind is hf.Trainer else 3), wrapped(name)
     inner = model.model
     if name == "n-transformer":
         inner.coupler = models.NTransformerCoupler(replace(inner.coupler.cfg, **changes))
