@@ -151,3 +151,13 @@ def test_torch_jit_traces_the_fallback():
     traced = torch.jit.trace(lambda x: knn_graph(x, 3).bits, torch.randn(2, 9, 3))
     features = torch.randn(2, 9, 3)
     assert torch.equal(traced(features), knn_graph(features, 3).bits)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("nodes", [7, 37, 67])
+def test_copies_of_a_node_rank_by_their_index(nodes, dtype, metric, backend, device):
+    kinds = torch.randint(3, (nodes,), device=device)
+    features = torch.randn(2, 3, 33, dtype=dtype, device=device)[:, kinds]
+    indices = knn(features, nodes - 1, metric=metric)
+    assert (indices.diff()[kinds[indices].diff() == 0] > 0).all()

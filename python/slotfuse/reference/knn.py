@@ -9,6 +9,8 @@ from slotfuse.backend import can_read
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows
 
+_BLOCK = 16
+
 
 def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None) -> Tensor:
     nodes, width = features.shape[1:]
@@ -17,7 +19,7 @@ def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = 
         points = points.where(mask[..., None], 0)
     by_cosine = metric == "cosine"
     points = unit_rows(points) if by_cosine else _rescaled(points)
-    columns = points.mT if by_cosine else points.mT.contiguous()
+    columns = _in_whole_blocks(points).mT if by_cosine else points.mT.contiguous()
     # As in csrc/rules.h, NaN and infinity rank last, before the node itself and padding.
     last = torch.finfo(points.dtype).min
     all_finite = can_read(points) and math.isfinite(points.sum())
@@ -25,7 +27,7 @@ def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = 
 
     def tile(graphs: slice, rows: slice) -> Tensor:
         if by_cosine:
-            scores = exact_matmul(points[graphs, rows], columns[graphs])
+            scores = exact_matmul(points[graphs, rows], columns[graphs])[..., :nodes]
         else:
             scores = _minus_squared_distances(points[graphs, rows], columns[graphs])
         if not all_finite:
@@ -46,6 +48,16 @@ def knn_graph(
     features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     return from_choices(knn(features, k, metric, mask))
+
+
+def _in_whole_blocks(points: Tensor) -> Tensor:
+    """Zeros after the last node, up to a multiple of `_BLOCK` nodes.
+
+    A CPU's matrix product rounds left-over columns in another way, so equal nodes would not tie.
+    """
+    if not can_read(points) or points.shape[1] % _BLOCK == 0:
+        return points
+    return torch.nn.functional.pad(points, (0, 0, 0, -points.shape[1] % _BLOCK))
 
 
 def _minus_squared_distances(own: Tensor, columns: Tensor) -> Tensor:
