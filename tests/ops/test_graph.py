@@ -123,3 +123,11 @@ def test_stray_bits_past_the_last_node_are_never_followed(backend, graph):
 def test_bad_input(call, error, message, graph, edges):
     with pytest.raises(error, match=message):
         call(graph, edges)
+
+
+@pytest.mark.parametrize("name", ["retention", "alpha"])
+@pytest.mark.parametrize("value", [torch.tensor(0.5, requires_grad=True), None])
+def test_the_coefficients_of_a_field_must_be_numbers(name, value):
+    coefficients = {"retention": 0.5, "alpha": 0.5, name: value}
+    with pytest.raises(TypeError, match=f"evolve_field: {name} must be a number, got"):
+        slotfuse.evolve_field(torch.zeros(1, 4, 2), torch.zeros(2, 1, 4, 2), k=2, **coefficients)

@@ -1,5 +1,6 @@
 """`evolve_field`: features that move along their own neighbour graph, step after step."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ def evolve_field(
     check.at_least(1, "T")
     check_neighbours(check, k)
     check_node_count("evolve_field", check["J"])
+    for name, value in (("retention", retention), ("alpha", alpha)):
+        if not isinstance(value, (Real, torch.SymFloat, torch.SymInt)):
+            raise TypeError(f"evolve_field: {name} must be a number, got {type(value).__name__}")
 
     wide = wide_dtype(carried, drives)
     arguments = carried.to(wide), drives.to(wide), retention, alpha, k
