@@ -37,6 +37,16 @@ def test_a_padded_graph_gives_what_it_gives_alone(filler, metric, backend, devic
         assert not any(y[b, ~real].any() for y in for_nodes)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_of_nan_for_padding_reaches_no_real_node(create_graph, backend, device):
+    mask = torch.arange(12, device=device)[None] < 9
+    x = torch.randn(1, 12, 3, device=device).where(mask[..., None], torch.nan).requires_grad_()
+    applied = slotfuse.laplacian_apply(knn_graph(x, 3, mask=mask), x)
+    energy = (x * applied)[mask].sum()  # the gradient of `applied` is 0 * NaN for padding
+    (gradient,) = torch.autograd.grad(energy, x, create_graph=create_graph)
+    torch.testing.assert_close(gradient, 2 * applied)
+
+
 @each_metric
 @pytest.mark.parametrize("k", [3, 5, 40])
 def test_a_graph_with_k_nodes_or_fewer_is_complete(k, metric, backend, device):
@@ -92,7 +102,18 @@ def test_from_edge_index_is_the_inverse_of_edge_index(sizes, seed, device):
     again = Graph.from_edge_index(graph.edge_index(), graph.batch())
     assert torch.equal(again.bits, graph.bits)
     assert torch.equal(again.degrees, graph.degrees)
-    assert again.mask is None if mask.all() else torch.equal(again.mask, graph.mask)
+    assert torch.equal(again.mask, graph.mask)
+
+
+@pytest.mark.parametrize("sizes", [[3, 3], [3], [1, 1], [1, 2]])
+def test_from_edge_index_gives_a_mask_whatever_the_sizes(sizes, device):
+    batch = torch.repeat_interleave(torch.tensor(sizes, device=device))
+    graph = Graph.from_edge_index(batch.new_zeros((2, 0)), batch)
+    assert torch.zeros(len(sizes), max(sizes), 8, device=device)[graph.mask].shape == (
+        sum(sizes),
+        8,
+    )
+    assert algebraic_connectivity(graph).tolist() == [0] * len(sizes)
 
 
 def test_edge_index_numbers_only_the_real_nodes():
@@ -115,7 +136,8 @@ def test_repeated_edges_count_once_and_self_loops_not_at_all():
     [
         ([[0, 1], [1, 3]], None, 3, ValueError, r"num_nodes - 1 = 2, but edge 1 is \[1, 3\]"),
         ([[0], [2]], [0, 0], None, ValueError, r"num_nodes - 1 = 1, but edge 0 is \[0, 2\]"),
-        ([[-1], [2]], None, None, ValueError, r"from 0 to .* edge 0 is \[-1, 2\]"),
+        ([[-1], [2]], None, None, ValueError, r"at least 0, but edge 0 is \[-1, 2\]"),
+        ([[-1], [2]], None, 3, ValueError, r"from 0 to .* edge 0 is \[-1, 2\]"),
         ([[0], [2]], [0, 0, 1], None, ValueError, r"same graph.*in graphs \[0, 1\]"),
         ([[0], [2]], [0, 1, 0], None, ValueError, "batch must be ascending.*node 2 has 0"),
         ([[0], [1]], [-1, -1], None, ValueError, "not negative, but node 0 has -1"),

@@ -30,13 +30,14 @@ def read_edge_index(
 
     ends = edge_index.long()
     total = check.sizes.get("num_nodes")
-    if total is None:
-        total = max(int(ends.max()) + 1, 0) if ends.numel() else 0
-    if (edge := _first(((ends < 0) | (ends >= total)).any(0))) is not None:
+    outside = ends < 0 if total is None else (ends < 0) | (ends >= total)
+    if (edge := _first(outside.any(0))) is not None:
+        expected = "at least 0" if total is None else f"from 0 to num_nodes - 1 = {total - 1}"
         raise ValueError(
-            f"{op}: edge_index must be from 0 to num_nodes - 1 = {total - 1}, "
-            f"but edge {edge} is {ends[:, edge].tolist()}"
+            f"{op}: edge_index must be {expected}, but edge {edge} is {ends[:, edge].tolist()}"
         )
+    if total is None:
+        total = int(ends.max()) + 1 if ends.numel() else 0
     if batch is None:
         return Edges(ends.new_tensor([total]), torch.zeros_like(ends[0]), ends)
 

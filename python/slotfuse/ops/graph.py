@@ -26,7 +26,7 @@ class Graph:
     Attributes:
         bits: int32 ``[B, J, ceil(J / 32)]``; bit ``j % 32`` of word ``j // 32`` in row i is A_ij.
         degrees: int32 ``[B, J]``, the number of bits set in each row.
-        mask: boolean ``[B, J]``, true for real nodes, or None if all are. Padding has no edges.
+        mask: boolean ``[B, J]``, true for real nodes. None means all. Padding has no edges.
     """
 
     bits: Tensor
@@ -56,7 +56,8 @@ class Graph:
         """The inverse of `edge_index` and `batch`, which are PyTorch Geometric's format.
 
         An edge may be listed in either direction and more than once, and self-loops are ignored.
-        Smaller graphs are padded at the end. Checking the indices waits for the device.
+        Smaller graphs are padded at the end, and the result has a mask even if none is smaller.
+        Checking the indices waits for the device.
 
         Args:
             edge_index: integers ``[2, E]``, which number the N nodes of all graphs together.
@@ -69,7 +70,7 @@ class Graph:
         check_node_count(op, nodes, "keep a larger graph as its edge_index")
         mask = torch.arange(nodes, device=sizes.device) < sizes[:, None]
         bits, degrees = reference.from_edges(graphs, ends, len(sizes), nodes)
-        return Graph(bits, degrees, None if mask.all() else mask)
+        return Graph(bits, degrees, mask)
 
     @staticmethod
     def cat(graphs: Sequence["Graph"]) -> "Graph":

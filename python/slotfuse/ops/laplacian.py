@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from slotfuse.backend import takes_kernel
@@ -50,8 +51,11 @@ def laplacian_apply(graph: Graph, x: Tensor) -> Tensor:
     graph_arguments("laplacian_apply", graph).tensor("x", x, "B J F")
     x = without_padding(graph, x)
     if takes_kernel("laplacian_apply", x, toolkit=extension_toolkit):
-        return _apply(graph.bits, graph.degrees, x)
-    return reference.laplacian_apply(graph.bits, graph.degrees, x)
+        y = _apply(graph.bits, graph.degrees, x)
+    else:
+        y = reference.laplacian_apply(graph.bits, graph.degrees, x)
+    # The gradient of padding may be NaN too, which a dense product would pass to every real node.
+    return without_padding(graph, y) if torch.is_grad_enabled() else y
 
 
 def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
