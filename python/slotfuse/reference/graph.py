@@ -16,6 +16,7 @@ _WORD_SHIFT = 5
 DEGREE_EPS = 1e-8
 NORM_EPS = 1e-8
 _SAFE_TO_SQUARE = 2.0**12
+_FEW_COLUMNS = 16  # below this, a CPU is quicker at the transpose of a product
 _EVERY_BYTE = 0x0101010101010101
 _ONE_BIT_A_BYTE = 0x8040201008040201 - 2**64
 
@@ -191,7 +192,10 @@ class _NeighbourSum(torch.autograd.Function):
         nodes = x.shape[1]
 
         def tile(graphs: slice, rows: slice) -> Tensor:
-            return exact_matmul(unpack(bits[graphs, rows], nodes, x.dtype), x[graphs])
+            adjacency = unpack(bits[graphs, rows], nodes, x.dtype)
+            if can_read(x) and x.shape[2] < _FEW_COLUMNS and adjacency.shape[1] == nodes:
+                return exact_matmul(x[graphs].mT, adjacency).mT.contiguous()
+            return exact_matmul(adjacency, x[graphs])
 
         return by_rows(tile, x, nodes)
 
