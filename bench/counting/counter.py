@@ -161,6 +161,8 @@ def _like(tensor, device):
 
 def _result_on_meta(op, args, kwargs):
     """The result without its values, or NotImplemented if its shape depends on values."""
+    if op == torch.ops.aten.addmm.dtype_out:  # for which torch 2.11 has no working rule
+        return _like(kwargs["out"], "meta")
     on_meta = {key: _mapped(lambda x: _like(x, "meta"), value) for key, value in kwargs.items()}
     if any(each.name == "device" and each.kwarg_only for each in op._schema.arguments):
         on_meta["device"] = torch.device("meta")

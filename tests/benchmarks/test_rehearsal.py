@@ -100,7 +100,8 @@ def test_every_workload_runs_and_has_a_plain_contender(tmp_path):
     rows = measured_rows(results)
     assert all("wall_s" in row["contenders"]["slotfuse"] for row in rows)
     lacking = [row["workload"] for row in rows if not set(rivals(row)) - {"original"}]
-    assert lacking == ["N-Transformer training"]
+    # Qwen3's original comes with transformers, so it needs no plain stand-in.
+    assert lacking == ["N-Transformer training", "Qwen3 training"]
     assert "0 failed" in page_of(results).partition("## `slotfuse check`")[2]
     assert sorted(path.suffix for path in results.path.parent.iterdir()) == [
         *(".jsonl", ".log", ".md", ".png")

@@ -8,6 +8,7 @@ from torch import Tensor
 from slotfuse.backend import can_read
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows
+from slotfuse.torch_internals import in_function_transform
 
 _BLOCK = 16
 
@@ -111,7 +112,8 @@ def _topk(scores: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _best_among_ties(scores: Tensor, index: Tensor, k: int) -> Tensor:
-    if scores.dtype == torch.float64 or torch.jit.is_tracing():  # which fails on the view below
+    # The view below fails under torch.jit.trace, and under the vmap of torch 2.11.
+    if scores.dtype == torch.float64 or torch.jit.is_tracing() or in_function_transform():
         return scores.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
     # topk is several times faster than a sort, so give it no ties: turn
     # sign and magnitude into an integer of the same order, and put the index below its last bit.
