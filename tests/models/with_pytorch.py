@@ -50,8 +50,10 @@ def check_replays(step, *inputs):
     torch.manual_seed(2)
     # Called by itself, the step could read CPU tensors to skip work, and so round differently.
     ReplayedStep(lambda: results.append(step()), None, warmup=0)()
-    for actual, expected in zip(*results, strict=True):
-        assert torch.equal(actual, expected)
+    torch.manual_seed(2)
+    for actual, recorded, eager in zip(*results, step(), strict=True):
+        assert torch.equal(actual, recorded)
+        torch.testing.assert_close(actual, eager)
 
 
 def check_trains_under_ddp(model, tokens, **options):
