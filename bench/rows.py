@@ -7,6 +7,7 @@ MAIN, HOST, UNTUNED, CURVES = "Main shapes", "Host time", "Untuned shapes", "Cur
 US, MS, GB = 1e-6, 1e-3, 1e9
 CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
 PRODUCTS = "slotfuse's matrix products alone"
+FALLBACK = "slotfuse's fallback"
 COMPILER, COMPILED_FALLBACK = "torch.compile", "torch.compile of our fallback"
 
 
@@ -90,6 +91,8 @@ CLOUDS = "euclidean knn"
 TWICE_SCIPY = Target("wall_s", 2, "SciPy")
 TWICE_BOTH = (TWICE_SCIPY, Target("wall_s", 2, "scikit-learn"))
 FIELD_OPS = ("normalized_laplacian", "laplacian_apply", "total_variation", "synchrony")
+GRAPH_OPS = ("knn", CLOUDS, KNN, *FIELD_OPS, CONNECTIVITY)
+FALLBACK_KEEPS_UP = Target("wall_s", 1, "original", contender=FALLBACK)
 HALF_OF_FLA = Target("peak_bytes", 2, "FLA")
 DTYPES = ("dtype=float32", "dtype=float16")
 HEAD_SIZES = ("D=32", "D=80", "D=128")
@@ -222,12 +225,12 @@ def gpu_other_shapes():
 
 def gpu_full():
     rows = gpu_ops() + gpu_host_time() + gpu_models() + without(gpu_other_shapes(), "original")
-    return without(rows, "SciPy", "scikit-learn")
+    return without(rows, "SciPy", "scikit-learn", FALLBACK)
 
 
 def gpu_quick():
     """The ops' main shapes, without the contenders that take minutes to build."""
-    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "SciPy")
+    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "SciPy", FALLBACK)
     return [
         row if any(t.versus == COMPILER for t in row.targets) else without([row], COMPILER)[0]
         for row in rows
@@ -258,7 +261,13 @@ def cpu_ops():
         row(MAIN, CONNECTIVITY, graphs, FORWARD, faster(25), TWICE_SCIPY, headline=True),
         row(MAIN, CONNECTIVITY, "B=1 J=2048 F=16 k=16", FORWARD, faster(200)),
     ]
-    return [replace(row, targets=row.targets or (faster(1),)) for row in rows]
+    rows = [replace(row, targets=row.targets or (faster(1),)) for row in rows]
+    return [
+        replace(row, targets=(*row.targets, FALLBACK_KEEPS_UP))
+        if row.workload in GRAPH_OPS
+        else row
+        for row in rows
+    ]
 
 
 def cpu_models():
@@ -383,5 +392,7 @@ SELECTIONS = {
     "quick": Selection(
         {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")}, seconds=0.2
     ),
-    "tiny": Selection({"cuda": tiny, "cpu": tiny}, seconds=0.005, unlisted="tiny"),
+    "tiny": Selection(
+        {"cuda": lambda: without(tiny(), FALLBACK), "cpu": tiny}, seconds=0.005, unlisted="tiny"
+    ),
 }

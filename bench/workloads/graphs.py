@@ -1,18 +1,26 @@
 """The graph ops. Their originals are the N-Transformer's, on a dense adjacency."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import slotfuse
 from bench.plain import ops as plain
+from bench.rows import FALLBACK
 from bench.trial import original, peer
 from bench.workloads import scientific
 from bench.workloads.inputs import make_features, make_field, make_graph, make_weighted
-from bench.workloads.op import Entry, Op, baselines
+from bench.workloads.op import Entry, Op, baselines, on_reference
 
-GraphOp = partial(Op, half_precision=False)
 theirs = partial(original, "n_transformer")
+
+
+def graph_op(name, make, ours, others, **options):
+    """These ops have kernels on a CPU too, so their fallback is a contender of its own."""
+    fallback = replace(ours, function=on_reference(ours.function), uses_numpy=True)
+    contenders = {FALLBACK: lambda: fallback} | others
+    return Op(name, make, ours, contenders, half_precision=False, **options)
 
 
 def dense(graph, **rest):
@@ -85,7 +93,7 @@ def cupy_connectivity():
 
 
 WORKLOADS = [
-    GraphOp(
+    graph_op(
         "knn",
         make_features,
         Entry(slotfuse.knn, finish=cosines_of),
@@ -95,14 +103,14 @@ WORKLOADS = [
         )
         | scientific_neighbours(cosines_of, prepare=scientific.unit_clouds),
     ),
-    GraphOp(
+    graph_op(
         "euclidean knn",
         make_features,
         Entry(partial(slotfuse.knn, metric="euclidean"), finish=distances_of),
         baselines(Entry(plain.euclidean_knn, finish=distances_of))
         | scientific_neighbours(distances_of),
     ),
-    GraphOp(
+    graph_op(
         "knn_graph + laplacian",
         make_features,
         Entry(lambda features, k: slotfuse.knn_graph(features, k).laplacian()),
@@ -111,13 +119,13 @@ WORKLOADS = [
             original_graph_laplacian,
         ),
     ),
-    GraphOp(
+    graph_op(
         "normalized_laplacian",
         make_weighted,
         Entry(slotfuse.normalized_laplacian),
         baselines(Entry(plain.laplacian), lambda: Entry(theirs().normalized_graph_laplacian)),
     ),
-    GraphOp(
+    graph_op(
         "laplacian_apply",
         make_field,
         Entry(slotfuse.laplacian_apply),
@@ -126,19 +134,19 @@ WORKLOADS = [
         ),
         rereads=("graph",),
     ),
-    GraphOp(
+    graph_op(
         "total_variation",
         make_field,
         Entry(slotfuse.total_variation, finish=batch_mean),
         baselines(Entry(plain.total_variation, dense, batch_mean), original_variation),
     ),
-    GraphOp(
+    graph_op(
         "synchrony",
         make_field,
         Entry(slotfuse.synchrony, finish=batch_mean),
         baselines(Entry(plain.synchrony, dense, batch_mean), original_synchrony),
     ),
-    GraphOp(
+    graph_op(
         "algebraic_connectivity",
         make_graph,
         Entry(slotfuse.algebraic_connectivity),
