@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
@@ -17,17 +18,17 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from slotfuse import models
+from slotfuse.models.accumulation import Accumulates, Batch
 from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.loss import cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX, right_padded
-from slotfuse.nn.terms import LossTerms
+from slotfuse.nn.terms import Counts, share_of
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 __all__ = ["SlotfuseConfig", "SlotfuseForCausalLM", "Trainer", "wrap"]
 
-# The term of each model's loss that is a mean over rows. The others grow with the targets.
-_MEAN_OVER_ROWS = {"cdm": "entropy", "cdm-v3": "entropy", "n-transformer": "field"}
+_DRAWS = ("start_tick", "prompt_lengths")  # Conveyer's
 
 
 class SlotfuseConfig(transformers.PretrainedConfig):
@@ -72,7 +73,7 @@ def wrap(
     return wrapper
 
 
-class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin, Accumulates):
     """Any of slotfuse's language models. Make one with `wrap` or ``from_pretrained``.
 
     `lm` receives the weights of an N-Transformer's language model that `config` cannot describe.
@@ -98,7 +99,9 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
         labels: Tensor | None = None,
         *,
         num_items_in_batch: Tensor | int | None = None,
-        num_rows_in_batch: float | None = None,
+        totals: dict[str, Any] | None = None,
+        draws: dict[str, Any] | None = None,
+        return_terms: bool = False,
         return_dict: bool | None = None,
         **unused: Any,
     ) -> Any:
@@ -109,8 +112,9 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
 
         Args:
             num_items_in_batch: the targets of all the batches whose gradients are accumulated.
-                The loss is then this batch's share.
-            num_rows_in_batch: likewise their rows, for the terms that are means over rows.
+                The loss is then weighted by this batch's part of them.
+            totals, draws: what `as_one_batch` adds, which makes the training loss an exact share.
+            return_terms: whether to return the training loss alone, as `LossTerms`.
             unused: transformers' other options, each of which must be None or False.
         """
         check = _checked(input_ids)
@@ -118,38 +122,58 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
         if asked := [name for name, x in unused.items() if x is not None and x is not False]:
             raise TypeError(f"{check.op}: unsupported options: {', '.join(asked)}")
 
+        if (return_terms or totals is not None) and (labels is None or not self.training):
+            raise ValueError(f"{check.op}: totals and return_terms need labels and training mode")
+
         logits = loss = None
         if labels is None or not self.training:
             logits = _logits_of(self.model(input_ids, attention_mask=attention_mask))
         if labels is not None:
-            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+            options = self._loss_options(labels, attention_mask, draws)
             if logits is None:
-                terms = self._training_terms(input_ids, targets, attention_mask)
+                terms = self.model(input_ids, **options, return_terms=True, totals=totals)
+                if return_terms:
+                    return terms
+                loss = terms.loss
             else:
-                terms = _evaluation_terms(logits, targets, attention_mask)
-            loss = self._share(terms, targets, num_items_in_batch, num_rows_in_batch)
+                loss = _evaluation_loss(logits, options["targets"], attention_mask)
+            if totals is None and num_items_in_batch is not None:
+                # Counted as a trainer does, with any that follow padding, so the parts add up to 1.
+                own = (options["targets"] != IGNORE_INDEX).sum()
+                loss = share_of(loss, own, torch.as_tensor(num_items_in_batch).reshape(()))
         output = CausalLMOutput(loss=loss, logits=logits)  # type: ignore[arg-type]
         return output.to_tuple() if return_dict is False else output
 
-    def _training_terms(self, tokens: Tensor, targets: Tensor, mask: Tensor | None) -> LossTerms:
-        rollout = self.config.rollout
-        options = {} if rollout is None else {"rollout": models.RolloutSettings(**rollout)}
-        return self.model(
-            tokens, targets=targets, attention_mask=mask, return_terms=True, **options
-        )
+    def _loss_options(
+        self, labels: Tensor, mask: Tensor | None, draws: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """The keyword arguments with which the model returns its loss."""
+        options = {"targets": F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX), **(draws or {})}
+        if self.config.rollout is not None:
+            options["rollout"] = models.RolloutSettings(**self.config.rollout)
+        return options | {"attention_mask": mask}
 
-    def _share(
-        self, terms: LossTerms, targets: Tensor, items: Tensor | int | None, rows: float | None
-    ) -> Tensor:
-        """This batch's part of the loss of a larger one with so many `items` and `rows`."""
-        if items is None:
-            return terms.loss
-        # Counted as a trainer does, with any that follow padding, so that the parts add up to 1.
-        counts = dict.fromkeys(terms.terms, (targets != IGNORE_INDEX).sum())
-        totals: dict[str, Any] = dict.fromkeys(terms.terms, torch.as_tensor(items).reshape(()))
-        if rows is not None and (name := _MEAN_OVER_ROWS.get(self.model.architecture)) in counts:
-            counts[name], totals[name] = terms.counts[name], rows
-        return terms._replace(counts=counts).share(totals)
+    def _with_draws(self, batches: list[Batch], group: "dist.ProcessGroup | None") -> list[Batch]:
+        inner = [
+            self._loss_options(batch["labels"], batch.get("attention_mask"), batch.get("draws"))
+            | {"tokens": batch["input_ids"]}
+            for batch in batches
+        ]
+        return [
+            batch | {"draws": {name: drawn[name] for name in _DRAWS if name in drawn}}
+            for batch, drawn in zip(batches, self.model._with_draws(inner, group), strict=True)
+        ]
+
+    def _loss_counts(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        draws: dict[str, Any],
+        attention_mask: Tensor | None = None,
+        **left_to_forward: Any,
+    ) -> Counts | None:
+        options = self._loss_options(labels, attention_mask, draws)
+        return self.model._loss_counts(input_ids, **options)
 
     def init_weights(self) -> None:
         """Nothing is left to do, since the model has initialised and tied its own weights."""
@@ -219,7 +243,7 @@ class SlotfuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
 
 
 class Trainer(transformers.Trainer):
-    """transformers' `Trainer`, which counts the rows and the scored targets that it accumulates."""
+    """transformers' `Trainer`, whose accumulated batches give the gradients of one large batch."""
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any
@@ -228,15 +252,31 @@ class Trainer(transformers.Trainer):
             return super().get_batch_samples(epoch_iterator, *args, **kwargs)
         scored = map(_with_scored_labels, epoch_iterator)
         batches, targets = super().get_batch_samples(scored, *args, **kwargs)
-        if targets is None:
+        settings = self.args
+        across = settings.average_tokens_across_devices and settings.world_size > 1
+        split = settings.n_gpu > 1  # by DataParallel
+        if (
+            targets is None
+            or not (len(batches) > 1 or across or split)
+            or (split and not settings.average_tokens_across_devices)
+        ):
             return batches, targets
-        rows: Any = sum(_count_rows(batch) for batch in batches)
-        if self.args.average_tokens_across_devices:
-            rows = self.accelerator.gather(rows.to(self.args.device)).sum()
-        else:
-            rows = rows / max(self.args.n_gpu, 1)
-        # Not a tensor, which DataParallel would try to split.
-        return [{**batch, "num_rows_in_batch": rows.item()} for batch in batches], targets
+        model: Any = self.model
+        model.train()  # as each step will, which may follow an evaluation
+        with self.compute_loss_context_manager():
+            batches = models.as_one_batch(
+                model,
+                map(self._prepare_inputs, batches),
+                group=dist.group.WORLD if across else None,
+            )
+        return [_unsplittable(batch) for batch in batches] if split else batches, targets
+
+
+def _unsplittable(batch: Batch) -> Batch:
+    """`batch` with lists and ints for what DataParallel must give whole to every GPU."""
+    totals = {name: x.tolist() for name, x in batch["totals"].items()}
+    draws = {name: x if x.dim() else int(x) for name, x in batch["draws"].items()}
+    return batch | {"totals": totals, "draws": draws}
 
 
 def _checked(input_ids: Tensor) -> Arguments:
@@ -269,11 +309,10 @@ def _logits_of(output: Any) -> Tensor:
     return output["logits"] if isinstance(output, dict) else output[0]
 
 
-def _evaluation_terms(logits: Tensor, targets: Tensor, mask: Tensor | None) -> LossTerms:
+def _evaluation_loss(logits: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
     if mask is not None:
         targets = targets.masked_fill(mask == 0, IGNORE_INDEX)
-    loss, count = cross_entropy(logits, targets), (targets != IGNORE_INDEX).sum()
-    return LossTerms(loss, {"cross_entropy": loss}, {"cross_entropy": count})
+    return cross_entropy(logits, targets)
 
 
 def _with_scored_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -282,12 +321,6 @@ def _with_scored_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:
     if labels is None or mask is None:
         return batch
     return {**batch, "labels": labels.masked_fill(F.pad(mask[:, :-1] == 0, (1, 0)), IGNORE_INDEX)}
-
-
-def _count_rows(batch: dict[str, Tensor]) -> Tensor:
-    """The rows that hold a real token, by the rule of `slotfuse.nn.padding`."""
-    mask = batch.get("attention_mask")
-    return (batch["labels"][:, 1:] != IGNORE_INDEX if mask is None else mask != 0).any(1).sum()
 
 
 def _describe_lm(lm: nn.Module) -> dict[str, Any]:

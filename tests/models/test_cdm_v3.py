@@ -122,19 +122,14 @@ def test_cached_generation_is_exact(device):
     assert torch.equal(model.double().generate(prompt[None], 9, 0)[0], uncached(model, prompt, 9))
 
 
-def test_the_shares_of_uneven_batches_add_up(device):
+def test_the_terms_and_their_counts(device):
     model = small_cdm_v3().double().to(device)
     tokens, targets = small_cdm_v3.tokens(2, 3, 9, device=device)
     targets[0, 4:] = targets[1, :3] = -100
     whole = model(tokens, targets=targets, return_terms=True)
-    counts = {name: count.item() for name, count in whole.counts.items()}
-    assert counts == {"cross_entropy": 19, "entropy": 3, "load_balancing": 22}
+    assert (whole.n_targets, whole.counts["sequences"]) == (19, 3)
+    assert whole.counts["wins"].sum(1).tolist() == [22, 22]
     assert_close(sum(whole.terms.values()), model(tokens, targets=targets), 1e-12)
-
-    model.cfg.lbl_coeff = 0  # it is not a mean over the rows, so it cannot be split
-    whole = model(tokens, targets=targets, return_terms=True)
-    parts = [model(tokens[x], targets[x], return_terms=True) for x in (slice(1), slice(1, 3))]
-    assert_same_loss(model, sum(x.share(whole.counts) for x in parts), model, whole.loss, 1e-9)
     with pytest.raises(ValueError, match="return_terms=True needs targets"):
         model(tokens, return_terms=True)
 

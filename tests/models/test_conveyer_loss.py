@@ -121,18 +121,6 @@ def test_the_terms_add_up_to_the_loss_and_follow_their_coefficients():
         torch.testing.assert_close(without.loss, usual.loss - usual.terms[name])
 
 
-def test_the_shares_of_uneven_batches_add_up_to_the_whole():
-    model, text = small_conveyer(spawn_noise_std=0.0).double().eval(), small_conveyer.tokens(3, 21)
-
-    def result(rows):
-        options = {"start_tick": 4, "prompt_lengths": torch.full((len(rows),), 5)}
-        return model(rows[:, :-1], rows[:, 1:], rollout=SHORT, return_terms=True, **options)
-
-    whole = result(text)
-    actual = outcome(model, lambda: sum(result(x).share(whole.counts) for x in text.split(2)))
-    assert_all_close(actual, outcome(model, lambda: whole.loss), 1e-9)
-
-
 def test_the_draws_have_the_authors_ranges_and_rates():
     model = small_conveyer(d_model=4, belt_size=16, front_conveyer_slots=16)
     draws = [draw(model, torch.full((4,), 70), RolloutSettings()) for _ in range(300)]

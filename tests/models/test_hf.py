@@ -84,13 +84,17 @@ def test_a_label_that_follows_padding_does_not_shrink_the_loss(tmp_path):
     [
         ("cdm", transformers.Trainer, {"entropy_reg": 0}),
         ("cdm", hf.Trainer, {"entropy_reg": 1}),
-        ("cdm-v3", hf.Trainer, {"entropy_reg": 1, "lbl_coeff": 0}),
+        ("cdm-v3", hf.Trainer, {"entropy_reg": 1, "lbl_coeff": 1}),
+        ("conveyer", hf.Trainer, {"spawn_noise_std": 0}),
         ("n-transformer", hf.Trainer, {"noise_eps": 0}),
     ],
 )
 def test_accumulated_gradients_are_those_of_one_batch(name, kind, changes, tmp_path):
     data, model = rows(unscored=1 if kind is hf.Trainer else 3), wrapped(name)
-    inner = model.model
+    inner, options = model.model, {}
+    if name == "conveyer":  # with nothing left to draw
+        options["rollout"] = models.RolloutSettings(4, 2, 2, corrupt_ticks=0)
+        model = hf.wrap(inner, **options)
     if name == "n-transformer":
         inner.coupler = models.NTransformerCoupler(replace(inner.coupler.cfg, **changes))
         inner.coupler.initial_state = same_field_for_every_row(inner.coupler)
@@ -99,15 +103,31 @@ def test_accumulated_gradients_are_those_of_one_batch(name, kind, changes, tmp_p
     model.double()
     batch = transformers.default_data_collator(data)
     targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
-    loss = inner(batch["input_ids"], targets=targets, attention_mask=batch["attention_mask"])
+    loss = inner(
+        batch["input_ids"], targets=targets, attention_mask=batch["attention_mask"], **options
+    )
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     expected = [(p - d).detach() for p, d in zip(model.parameters(), gradients, strict=True)]
 
     settings = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
     plain_descent = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+    settings["eval_on_start"] = True  # which leaves the model in eval mode
     result = trainer(model, data, tmp_path, kind, **settings, **plain_descent).train()
     assert result.training_loss == pytest.approx(loss.item(), rel=1e-6)
     torch.testing.assert_close(list(model.parameters()), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["cdm-v3", "conveyer"])
+def test_data_parallel_hands_every_gpu_the_whole_totals(name):
+    model = wrapped(name)
+    (batch,) = models.as_one_batch(model, [transformers.default_data_collator(rows())])
+    for_gpus = hf._unsplittable(batch)
+    assert not any(map(torch.is_tensor, for_gpus["totals"].values()))
+    losses = []
+    for inputs in batch, for_gpus:
+        torch.manual_seed(0)
+        losses.append(model(**inputs).loss)
+    assert torch.equal(*losses)
 
 
 def same_field_for_every_row(coupler):

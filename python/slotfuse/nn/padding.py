@@ -34,6 +34,11 @@ class PaddedBatch(NamedTuple):
             return torch.full_like(self.tokens[:, 0], self.tokens.shape[1], dtype=torch.long)
         return self.real.sum(1)
 
+    def count_targets(self) -> Tensor:
+        """How many targets are scored."""
+        assert self.targets is not None
+        return (self.targets != IGNORE_INDEX).sum()
+
     def restore(self, x: Tensor) -> Tensor:
         """Put `x`, ``[B, T, N]``, back in the order of the caller's tokens."""
         if self.moved_to is None:

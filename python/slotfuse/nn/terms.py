@@ -1,45 +1,49 @@
-"""What every model returns for ``return_terms=True``."""
+"""What every model returns for ``return_terms=True``, and what its means divide by."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+Counts = dict[str, Tensor]
+"""The whole numbers that a batch's loss divides by. Those of several batches add up."""
 
 
 class LossTerms(NamedTuple):
-    """A batch's training loss, with the terms whose sum it is. All the tensors are scalars.
-
-    Each term is a mean, but not all are means over the same things: a cross-entropy is over
-    targets, and an auxiliary term may be over rows. So each has a count of its own, and over
-    several batches a term is the mean of its values weighted by those counts. `share` does that.
+    """A batch's training loss, with the terms whose sum it is.
 
     Attributes:
         loss: What the model returns without ``return_terms``.
-        terms: The differentiable terms by name, each already multiplied by its coefficient. Every
-            model has ``"cross_entropy"``, the mean over the next-token targets.
-        counts: For each term, how many things it is the mean of. A term is 0 if its count is.
+        terms: The differentiable scalars by name, each already multiplied by its coefficient.
+            Every model has ``"cross_entropy"``, the mean over the next-token targets.
+        counts: This batch's `Counts`. Every model has ``"targets"``.
     """
 
     loss: Tensor
     terms: dict[str, Tensor]
-    counts: dict[str, Tensor]
+    counts: Counts
 
     @property
     def n_targets(self) -> Tensor:
         """How many next-token targets were scored."""
-        return self.counts["cross_entropy"]
+        return self.counts["targets"]
 
-    def share(self, totals: Mapping[str, Tensor | int]) -> Tensor:
-        """This batch's part of the loss of a larger batch, whose counts are `totals`.
 
-        The shares of all the parts add up to the larger batch's loss, and so do their gradients.
-        """
-        if totals.keys() != self.terms.keys():
+def checked_totals(owner: str, totals: Mapping[str, Any], counts: Counts) -> Counts:
+    """`totals` as tensors beside `counts`, whose names and shapes they must have."""
+    if totals.keys() != counts.keys():
+        raise ValueError(f"{owner}: totals must have the keys {list(counts)}, got {list(totals)}")
+    checked = {name: torch.as_tensor(totals[name], device=x.device) for name, x in counts.items()}
+    for name, count in counts.items():
+        if checked[name].shape != count.shape:
             raise ValueError(
-                f"LossTerms.share: totals must have the keys {list(self.terms)}, got {list(totals)}"
+                f"{owner}: totals[{name!r}] must have shape {list(count.shape)}, "
+                f"got {list(checked[name].shape)}"
             )
-        first, *others = (
-            term * self.counts[name] / (totals[name] + (totals[name] == 0))  # 0 / 0 counts as 0
-            for name, term in self.terms.items()
-        )
-        return sum(others, first)
+    return checked
+
+
+def share_of(mean: Tensor, count: Tensor, total: Tensor) -> Tensor:
+    """What a `mean` over `count` things adds to the mean over all `total` of them."""
+    return mean * count / total.clamp_min(1)

@@ -1,16 +1,23 @@
 """The CDM language model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from slotfuse.models.accumulation import Accumulates
 from slotfuse.models.cdm.block import CDMBlockV2, CDMBlockV3
 from slotfuse.models.cdm.config import CDMConfigV2, CDMConfigV3
 from slotfuse.models.cdm.generation import CDMDecoder
-from slotfuse.models.cdm.losses import Term, summed_balancing_loss, summed_entropy_loss
+from slotfuse.models.cdm.losses import (
+    count_sequences,
+    count_wins,
+    summed_balancing_loss,
+    summed_entropy_loss,
+)
 from slotfuse.models.cdm.memory import CompetitiveDockingMemoryV3, Routing
 from slotfuse.models.cdm.network import CDMNetwork
 from slotfuse.models.checkpoint import Checkpoint
@@ -19,9 +26,9 @@ from slotfuse.models.saving import Saveable
 from slotfuse.nn.documents import check_documents, cover_padded_tail
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loss import head_cross_entropy
-from slotfuse.nn.padding import IGNORE_INDEX, PaddedBatch, right_padded
+from slotfuse.nn.padding import PaddedBatch, right_padded
 from slotfuse.nn.projections import fuse
-from slotfuse.nn.terms import LossTerms
+from slotfuse.nn.terms import Counts, LossTerms, checked_totals, share_of
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.scan_arguments import check_sequences
 
@@ -34,7 +41,7 @@ class Snapshot(NamedTuple):
     winner: int  # the slot with the largest gate in the last layer
 
 
-class CDMLanguageModel(Generates, CDMNetwork, Saveable):
+class CDMLanguageModel(Generates, CDMNetwork, Saveable, Accumulates):
     """A transformer in which every layer also reads and writes K slots of memory."""
 
     def checkpoint_config(self) -> dict[str, Any]:
@@ -48,6 +55,7 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable):
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         return_terms: bool = False,
+        totals: Mapping[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor] | Tensor | LossTerms:
         """``(logits, aux_loss)``, or with `targets` the training loss alone.
 
@@ -59,33 +67,55 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable):
             cu_seqlens: ``[N + 1]`` offsets of documents packed into one row, which cover every real
                 token. The limit ``max_len`` is then on each document.
             return_terms: With `targets`, whether to return the loss as `LossTerms`.
+            totals: The counts of a larger batch, from `as_one_batch`. The loss is then this
+                batch's share of that one's.
 
         ``aux_loss`` is the sum of the layers' weighted auxiliary losses while training, and
         otherwise 0. The training loss is the mean cross-entropy plus that, and keeps no logits.
         """
-        if return_terms and targets is None:
-            raise ValueError(f"{type(self).__name__}: return_terms=True needs targets, got None")
+        name = type(self).__name__
+        if targets is None and (return_terms or totals is not None):
+            option = "return_terms=True" if return_terms else "totals"
+            raise ValueError(f"{name}: {option} needs targets, got None")
         batch = self._checked_batch(idx, targets, attention_mask, cu_seqlens)
         stream, routings = self.run_blocks(batch.tokens, batch.cu_seqlens)
-        auxiliary = self._auxiliary_terms(routings, batch) if self.training else {}
-        terms = {name: term.value for name, term in auxiliary.items()}
+        counts = self._counts(batch, routings) if return_terms or totals is not None else {}
+        whole = None if totals is None else checked_totals(name, totals, counts)
+        terms = self._auxiliary_terms(routings, batch, whole) if self.training else {}
         hidden, _ = stream.normalize(self.norm)
         if batch.targets is None:
             first, *others = terms.values() or [routings[0].gates.new_zeros(())]
             return fuse(self.head)(batch.restore(hidden))[0], sum(others, first)
         cross_entropy = head_cross_entropy(hidden, self.head, batch.targets)
+        if whole is not None:
+            cross_entropy = share_of(cross_entropy, counts["targets"], whole["targets"])
         loss = sum(terms.values(), cross_entropy)
         if not return_terms:
             return loss
-        counts = {name: term.mean_of.long() for name, term in auxiliary.items()}
-        counts = {"cross_entropy": (batch.targets != IGNORE_INDEX).sum(), **counts}
         return LossTerms(loss, {"cross_entropy": cross_entropy, **terms}, counts)
 
-    def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
+    def _auxiliary_terms(
+        self, routings: list[Routing], batch: PaddedBatch, totals: Counts | None
+    ) -> dict[str, Tensor]:
         if not self.cfg.entropy_reg > 0:
             return {}
         gates, weight = [routing.gates for routing in routings], self.cfg.entropy_reg
-        return {"entropy": summed_entropy_loss(gates, batch.real, batch.cu_seqlens, weight)}
+        entropy = summed_entropy_loss(gates, batch.real, batch.cu_seqlens, weight)
+        if totals is not None:
+            entropy = share_of(entropy, _data_counts(batch)["sequences"], totals["sequences"])
+        return {"entropy": entropy}
+
+    def _counts(self, batch: PaddedBatch, routings: list[Routing]) -> Counts:
+        return _data_counts(batch)
+
+    def _loss_counts(
+        self,
+        idx: Tensor,
+        targets: Tensor,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> Counts | None:
+        return _data_counts(self._checked_batch(idx, targets, attention_mask, cu_seqlens))
 
     def _checked_batch(
         self, idx: Tensor, targets: Tensor | None, mask: Tensor | None, cu_seqlens: Tensor | None
@@ -181,9 +211,36 @@ class CDMLanguageModelV3(CDMLanguageModel):
             for layer, own in enumerate(rates)
         }
 
-    def _auxiliary_terms(self, routings: list[Routing], batch: PaddedBatch) -> dict[str, Term]:
-        terms = super()._auxiliary_terms(routings, batch)
-        if self.cfg.lbl_coeff > 0:
-            probs = [x.probabilities for x in routings if x.probabilities is not None]
-            terms["load_balancing"] = summed_balancing_loss(probs, batch.real, self.cfg.lbl_coeff)
+    def _balances_load(self) -> bool:
+        return self.training and self.cfg.lbl_coeff > 0
+
+    def _auxiliary_terms(
+        self, routings: list[Routing], batch: PaddedBatch, totals: Counts | None
+    ) -> dict[str, Tensor]:
+        terms = super()._auxiliary_terms(routings, batch, totals)
+        if self._balances_load():
+            wins = None if totals is None else totals["wins"]
+            terms["load_balancing"] = summed_balancing_loss(
+                _probabilities(routings), batch.real, self.cfg.lbl_coeff, wins
+            )
         return terms
+
+    def _counts(self, batch: PaddedBatch, routings: list[Routing]) -> Counts:
+        counts = super()._counts(batch, routings)
+        if self._balances_load():
+            counts["wins"] = count_wins(_probabilities(routings), batch.real)
+        return counts
+
+    def _loss_counts(self, *args: Any, **kwargs: Any) -> Counts | None:
+        return None if self._balances_load() else super()._loss_counts(*args, **kwargs)
+
+
+def _data_counts(batch: PaddedBatch) -> Counts:
+    """The counts that do not depend on the weights."""
+    assert batch.real is not None
+    sequences = count_sequences(batch.real, batch.cu_seqlens)
+    return {"targets": batch.count_targets(), "sequences": sequences}
+
+
+def _probabilities(routings: list[Routing]) -> list[Tensor]:
+    return [x.probabilities for x in routings if x.probabilities is not None]

@@ -4,8 +4,9 @@ N counts the ticks. Every draw stays on the device and no shape depends on one, 
 can be compiled and captured. Each row's real tokens come first, and `lengths` counts them.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ from slotfuse.models.conveyer.tick import SlotTargets
 from slotfuse.models.idle import with_idle_parameters
 from slotfuse.nn.loss import cross_entropy, head_cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX
-from slotfuse.nn.terms import LossTerms
+from slotfuse.nn.terms import Counts, LossTerms, checked_totals, share_of
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.read_slots import slot_losses
 from slotfuse.reuse import reused
@@ -43,6 +44,15 @@ class Draws(NamedTuple):
     noise_tokens: Tensor  # [N, B, S]
     e_spawn: Tensor  # [N, B, S, D], for each slot that is corrupted
     m_spawn: Tensor
+
+
+class Slots(NamedTuple):
+    """What the slots of all ticks stand for."""
+
+    positions: Tensor  # [N, S]
+    in_prompt: Tensor  # [N, B, S]
+    wanted: Tensor  # [N, B, S], the token to predict
+    scored: Tensor  # [N, B, S]
 
 
 class TickPlan(NamedTuple):
@@ -64,6 +74,16 @@ def longest_row(lengths: Tensor) -> Tensor:
     return F.pad(lengths, (0, 1), value=1).amax()
 
 
+def draw_start(model: ConveyerNetwork, longest: Tensor, settings: RolloutSettings) -> Tensor:
+    """It leaves room for the front to reach the end of the `longest` row on the last tick."""
+    return _uniform(1, (longest - settings.ticks - model.front_slots).clamp_min(1))
+
+
+def draw_prompt_lengths(lengths: Tensor, settings: RolloutSettings) -> Tensor:
+    shortest = lengths.clamp_max(settings.shortest_prompt)
+    return _uniform(shortest, lengths.clamp_max(settings.longest_prompt))
+
+
 def draw(
     model: ConveyerNetwork,
     lengths: Tensor,
@@ -74,11 +94,9 @@ def draw(
     """Draw what is not given. Nothing here depends on how far the batch is padded."""
     ticks, batch, slots, device = settings.ticks, lengths.shape[0], model.belt_size, lengths.device
     if start_tick is None:
-        # Leave room for the front to reach the end of the longest row on the last tick.
-        start_tick = _uniform(1, (longest_row(lengths) - ticks - model.front_slots).clamp_min(1))
+        start_tick = draw_start(model, longest_row(lengths), settings)
     if prompt_lengths is None:
-        shortest = lengths.clamp_max(settings.shortest_prompt)
-        prompt_lengths = _uniform(shortest, lengths.clamp_max(settings.longest_prompt))
+        prompt_lengths = draw_prompt_lengths(lengths, settings)
 
     chance = settings.corrupt_ticks if model.training else 0.0
     struck = (torch.arange(ticks, device=device) > 0) & (torch.rand(ticks, device=device) < chance)
@@ -98,24 +116,67 @@ def rollout_loss(
     settings: RolloutSettings,
     draws: Draws,
     return_terms: bool,
+    totals: Mapping[str, Any] | None = None,
 ) -> Tensor | LossTerms:
-    """The causal cross-entropy plus the mean of the ticks' losses."""
+    """The causal cross-entropy plus the mean of the ticks' losses, or their share of `totals`."""
     count = settings.ticks if settings.ticks <= tokens.shape[1] else tokens.shape[1]
     if count < settings.ticks:
         draws = Draws(draws.start, draws.prompt_lengths, *(x[:count] for x in draws[2:]))
     ticks = draws.start + torch.arange(count, device=tokens.device)
     plans, scored = _plan(model, tokens, targets, lengths, ticks, draws)
+    counts: Counts = {}
+    if return_terms or totals is not None:
+        counts = loss_counts(model, targets, lengths, settings, draws.start, draws.prompt_lengths)
+    whole = None if totals is None else checked_totals("ConveyerDiffusionLM", totals, counts)
+
     run = _through_methods if has_replaced_methods(model) else _fused
     causal_loss, losses = run(model, tokens, targets, ticks, plans)
-    means, weights = _weigh(model, torch.stack(losses), scored, settings)
-    # A batch takes no more ticks than its longest row has tokens. Any others scored nothing.
-    belt_terms = means.sum(0) / longest_row(lengths).clamp_max(count)
     causal_loss = with_idle_parameters(causal_loss, model.parameters())
+    if whole is None:
+        # A batch takes no more ticks than its longest row has tokens. Any others scored nothing.
+        all_scored, ticks_taken = scored.sum(1), longest_row(lengths).clamp_max(count)
+    else:
+        causal_loss = share_of(causal_loss, counts["targets"], whole["targets"])
+        all_scored = whole["scored_slots"][:count]
+        ticks_taken = whole["running_rows"].count_nonzero().clamp_min(1)
+    belt_terms = _weigh(model, torch.stack(losses), scored, all_scored, settings) / ticks_taken
     loss = causal_loss + belt_terms.sum()
     if not return_terms:
         return loss
-    terms, counts = [causal_loss, *belt_terms], [(targets != IGNORE_INDEX).sum(), *weights.sum(0)]
-    return LossTerms(loss, *(dict(zip(TERMS, x, strict=True)) for x in (terms, counts)))
+    return LossTerms(loss, dict(zip(TERMS, [causal_loss, *belt_terms], strict=True)), counts)
+
+
+def loss_counts(
+    model: ConveyerNetwork,
+    targets: Tensor,
+    lengths: Tensor,
+    settings: RolloutSettings,
+    start: Tensor,
+    prompt_lengths: Tensor,
+) -> Counts:
+    """What `rollout_loss` divides by. Their shapes do not depend on the batch."""
+    steps = torch.arange(settings.ticks, device=targets.device)
+    slots = _slots(model, targets, lengths, start + steps, prompt_lengths)
+    return {
+        "targets": (targets != IGNORE_INDEX).sum(),
+        "scored_slots": slots.scored.sum(1),  # [N, S]
+        "running_rows": (steps[:, None] < lengths).sum(1),  # [N], those that take so many ticks
+    }
+
+
+def _slots(
+    model: ConveyerNetwork, targets: Tensor, lengths: Tensor, ticks: Tensor, prompt_lengths: Tensor
+) -> Slots:
+    positions = ticks[:, None] + model.get_slot_target_offsets()
+    in_prompt = positions[:, None] < prompt_lengths.minimum(lengths)[:, None]
+    wanted = _at(targets, positions - 1)
+    scored = ~in_prompt & (positions[:, None] <= targets.shape[1]) & (wanted != IGNORE_INDEX)
+    return Slots(positions, in_prompt, wanted, scored)
+
+
+def _at(rows: Tensor, places: Tensor) -> Tensor:
+    """``[N, B, S]``, the entries of `rows` at `places`, or the nearest ones."""
+    return rows[:, places.clamp(0, rows.shape[1] - 1)].transpose(0, 1)
 
 
 def _plan(
@@ -127,20 +188,13 @@ def _plan(
     draws: Draws,
 ) -> tuple[list[TickPlan], Tensor]:
     """Each tick's plan, and which slots are scored, ``[N, B, S]``."""
-    length = tokens.shape[1]
-    positions = ticks[:, None] + model.get_slot_target_offsets()  # [N, S]
-
-    def at(rows: Tensor, places: Tensor) -> Tensor:
-        return rows[:, places.clamp(0, length - 1)].transpose(0, 1)
-
-    in_prompt = positions[:, None] < draws.prompt_lengths.minimum(lengths)[:, None]
-    wanted = at(targets, positions - 1)
-    scored = ~in_prompt & (positions[:, None] <= length) & (wanted != IGNORE_INDEX)
+    slots = _slots(model, targets, lengths, ticks, draws.prompt_lengths)
+    positions, in_prompt, wanted, scored = slots
     corrupted = draws.corrupted & ~in_prompt
 
     # A slot in the prompt holds its token. A corrupted one is half a random token, half a spawn.
     e, m = draws.e_spawn, draws.m_spawn
-    embedded = model.tok_emb(at(tokens, positions).where(in_prompt, draws.noise_tokens))
+    embedded = model.tok_emb(_at(tokens, positions).where(in_prompt, draws.noise_tokens))
     e = torch.lerp(e, embedded.to(e.dtype), (in_prompt + 0.5 * corrupted)[..., None].to(e.dtype))
     parts = (e, in_prompt | corrupted, m, corrupted, wanted.where(scored, 0).long())
     return [TickPlan(*tick) for tick in zip(*[x.unbind() for x in parts], strict=True)], scored
@@ -215,18 +269,25 @@ def _slot_targets(
 
 
 def _weigh(
-    model: ConveyerNetwork, losses: Tensor, scored: Tensor, settings: RolloutSettings
-) -> tuple[Tensor, Tensor]:
-    """From ``[N, B, S, 3]``, each tick's three terms and the weight of the slots in each."""
+    model: ConveyerNetwork,
+    losses: Tensor,
+    scored: Tensor,
+    all_scored: Tensor,
+    settings: RolloutSettings,
+) -> Tensor:
+    """From ``[N, B, S, 3]``, the three terms, each a sum over the ticks of a weighted mean.
+
+    `all_scored`, ``[N, S]``, counts the rows that the means are over, which may be more than B.
+    """
     slot = torch.arange(model.belt_size, device=scored.device, dtype=losses.dtype)
     r, ones = slot / max(model.belt_size - 1, 1), torch.ones_like(slot)
     nearness = settings.far_weight + (1 - settings.far_weight) * (1 - r) ** settings.weight_power
     in_front = (slot < model.front_slots - 1).to(slot.dtype)
-    weights = scored[..., None] * torch.stack([nearness, ones, in_front], -1)
+    weights = torch.stack([nearness, ones, in_front], -1)
     factors = [ones, -settings.entropy_weight * r, settings.consistency_weight * ones]
-    totals = weights.sum((1, 2))
-    sums = (losses * (weights * torch.stack(factors, -1))).sum((1, 2))
-    return sums / totals.where(totals > 0, 1), totals
+    totals = (all_scored[..., None] * weights).sum(1)
+    sums = (losses * (scored[..., None] * (weights * torch.stack(factors, -1)))).sum((1, 2))
+    return (sums / totals.where(totals > 0, 1)).sum(0)
 
 
 def _uniform(least: Tensor | int, most: Tensor) -> Tensor:

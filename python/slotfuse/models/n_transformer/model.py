@@ -1,6 +1,7 @@
 """A language model with its coupler and losses."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, Literal, overload
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from slotfuse.models.accumulation import Accumulates
 from slotfuse.models.checkpoint import Checkpoint
 from slotfuse.models.decoding import Generates, Sampler, Text
 from slotfuse.models.idle import with_idle_parameters
@@ -21,12 +23,12 @@ from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.fusion import is_plain, is_watched
 from slotfuse.nn.loss import cross_entropy
-from slotfuse.nn.padding import IGNORE_INDEX, right_padded
-from slotfuse.nn.terms import LossTerms
+from slotfuse.nn.padding import IGNORE_INDEX, PaddedBatch, right_padded
+from slotfuse.nn.terms import Counts, LossTerms, checked_totals, share_of
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
 
-class NTransformersModel(Generates, Saveable):
+class NTransformersModel(Generates, Saveable, Accumulates):
     """`lm` is any module from tokens ``[B, T]`` to ``(hidden [B, T, d], logits [B, T, V])``."""
 
     architecture = "n-transformer"
@@ -64,12 +66,22 @@ class NTransformersModel(Generates, Saveable):
 
     @overload
     def forward(
-        self, x: Tensor, y: Tensor | None = None, *, attention_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        totals: Mapping[str, Any] | None = None,
     ) -> dict[str, Tensor]: ...
 
     @overload
     def forward(
-        self, x: Tensor, *, targets: Tensor, attention_mask: Tensor | None = None
+        self,
+        x: Tensor,
+        *,
+        targets: Tensor,
+        attention_mask: Tensor | None = None,
+        totals: Mapping[str, Any] | None = None,
     ) -> Tensor: ...
 
     @overload
@@ -81,6 +93,7 @@ class NTransformersModel(Generates, Saveable):
         targets: Tensor | None = None,
         attention_mask: Tensor | None = None,
         return_terms: Literal[True],
+        totals: Mapping[str, Any] | None = None,
     ) -> LossTerms: ...
 
     def forward(
@@ -91,6 +104,7 @@ class NTransformersModel(Generates, Saveable):
         targets: Tensor | None = None,
         attention_mask: Tensor | None = None,
         return_terms: bool = False,
+        totals: Mapping[str, Any] | None = None,
     ) -> dict[str, Tensor] | Tensor | LossTerms:
         """Run the tokens `x`, ``[B, T]``, from a fresh field.
 
@@ -101,53 +115,80 @@ class NTransformersModel(Generates, Saveable):
                 or target.
             return_terms: whether to return the loss as `LossTerms`. They are ``"cross_entropy"``
                 and ``"field"``, which is a mean over the rows that have a real token.
+            totals: the counts of a larger batch, from `as_one_batch`. The loss is then this
+                batch's share of that one's.
 
         Returns:
             With `targets`, the loss. Otherwise ``{"logits"}``, and with `y` also ``"loss"`` and
             its terms ``"loss_llm"`` and ``"loss_pf"``.
         """
-        check = Arguments("NTransformersModel")
-        check.tensor("x", x, "B T", dtypes=INTEGERS)
-        check.optional("y", y, "B T", dtypes=INTEGERS)
-        check.at_least(1, "T")
-        if y is not None and targets is not None:
-            raise ValueError("NTransformersModel: pass y or targets, got both")
-        if return_terms and y is None and targets is None:
-            raise ValueError("NTransformersModel: return_terms needs y or targets, got neither")
-
-        batch = right_padded(check, x, targets if y is None else y, attention_mask)
+        batch = _checked_batch(x, y, targets, attention_mask)
+        if batch.targets is None and (return_terms or totals is not None):
+            option = "return_terms" if return_terms else "totals"
+            raise ValueError(f"NTransformersModel: {option} needs y or targets, got neither")
         lengths = batch.lengths()
         at_least_one = lengths.clamp_min(1)
 
         coupler = self.coupler
-        state = coupler.initial_state(check["B"], device=x.device)
+        state = coupler.initial_state(x.shape[0], device=x.device)
         hidden, logits = hidden_and_logits(self.lm(batch.tokens))
         coupled = couple(coupler, state, hidden, logits, at_least_one)
         logits = _with_segment_offset(coupler, coupled, hidden, lengths)
         if batch.targets is None:
             return {"logits": batch.restore(logits)}
 
-        scored = (
-            batch.targets if y is None else F.pad(batch.targets[:, 1:], (0, 1), value=IGNORE_INDEX)
-        )
-        loss_llm = with_idle_parameters(cross_entropy(logits, scored), coupler.parameters())
+        loss_llm = with_idle_parameters(cross_entropy(logits, batch.targets), coupler.parameters())
         pull = coupler.adapter_out(_last_tokens(hidden, lengths, 1)[:, 0]).mean(1)
-        has_tokens = lengths > 0
-        loss_pf = _field_loss(self.losses, pull, coupled, has_tokens)
+        loss_pf = _field_loss(self.losses, pull, coupled, lengths > 0)
+        counts = _counts(batch) if return_terms or totals is not None else {}
+        if totals is not None:
+            whole = checked_totals("NTransformersModel", totals, counts)
+            loss_llm = share_of(loss_llm, counts["targets"], whole["targets"])
+            loss_pf = share_of(loss_pf, counts["sequences"], whole["sequences"])
         loss = loss_llm + loss_pf
         if return_terms:
-            counts = {"cross_entropy": (scored != IGNORE_INDEX).sum(), "field": has_tokens.sum()}
             return LossTerms(loss, {"cross_entropy": loss_llm, "field": loss_pf}, counts)
         if y is None:
             return loss
         logits = batch.restore(logits)
         return {"logits": logits, "loss": loss, "loss_llm": loss_llm, "loss_pf": loss_pf}
 
+    def _loss_counts(
+        self,
+        x: Tensor,
+        y: Tensor | None = None,
+        targets: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Counts | None:
+        batch = _checked_batch(x, y, targets, attention_mask)
+        return None if batch.targets is None else _counts(batch)
+
     def _vocabulary_size(self) -> int:
         return vocabulary_of(self.lm, self.coupler.cfg.vocab_size)
 
     def _decoder(self, text: Text, sampler: Sampler) -> NTransformerDecoder:
         return NTransformerDecoder(self, text)
+
+
+def _checked_batch(
+    x: Tensor, y: Tensor | None, targets: Tensor | None, mask: Tensor | None
+) -> PaddedBatch:
+    """The batch, in which labels `y` have become the targets of the tokens before them."""
+    check = Arguments("NTransformersModel")
+    check.tensor("x", x, "B T", dtypes=INTEGERS)
+    check.optional("y", y, "B T", dtypes=INTEGERS)
+    check.at_least(1, "T")
+    if y is not None and targets is not None:
+        raise ValueError("NTransformersModel: pass y or targets, got both")
+    batch = right_padded(check, x, targets if y is None else y, mask)
+    if y is None or batch.targets is None:
+        return batch
+    shifted = F.pad(batch.targets[:, 1:], (0, 1), value=IGNORE_INDEX)
+    return PaddedBatch(batch.tokens, shifted, batch.real, None, batch.moved_to)
+
+
+def _counts(batch: PaddedBatch) -> Counts:
+    return {"targets": batch.count_targets(), "sequences": (batch.lengths() > 0).sum()}
 
 
 def _last_places(lengths: Tensor, count: int, width: int) -> Tensor:
