@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from slotfuse import linear_products
 from slotfuse.precision import COLUMN_ALIGNMENT
 
 _SMALL_CHUNK_BYTES = 32 * 2**20
@@ -101,23 +102,36 @@ def sweep(
     bias = None if bias is None else _padded(bias, columns, hidden.dtype)
     step = -(-tokens // chunks)
     starts = range(0, tokens, step)
-    buffer = hidden.new_empty(step, columns)
+    in_place = not linear_products.takes_onednn(hidden[:step], weight, bias)
+    buffer = hidden.new_empty(step if in_place else 0, columns)
     bias_sums = None if gradients.bias is None else gradients.bias.new_empty(len(starts), columns)
     for index, start in enumerate(starts):
-        rows, logits = slice(start, start + step), buffer[: tokens - start]
-        if bias is None:
-            torch.mm(hidden[rows], weight.T, out=logits)
-        else:
-            torch.addmm(bias, hidden[rows], weight.T, out=logits)
+        rows = slice(start, start + step)
+        if in_place:
+            logits = _logits_into(buffer[: tokens - start], hidden[rows], weight, bias)
+        else:  # oneDNN allocates its results itself
+            logits = linear_products.linear_output(hidden[rows], weight, bias)
         score(logits, rows)
-        if gradients.hidden is not None:
+        if gradients.hidden is not None and in_place:
             _multiply(logits, weight, gradients.hidden[rows], accumulate=False)
-        if gradients.weight is not None:
+        elif gradients.hidden is not None:
+            gradients.hidden[rows] = linear_products.input_gradient(logits, weight)
+        if gradients.weight is not None and in_place:
             _multiply(logits.T, hidden[rows], gradients.weight, accumulate=index > 0)
+        elif gradients.weight is not None:
+            total = gradients.weight if index else gradients.weight.zero_()
+            linear_products.add_weight_gradient(total, logits, hidden[rows])
         if bias_sums is not None:
             torch.sum(logits, 0, dtype=bias_sums.dtype, out=bias_sums[index])
+        del logits  # before the next chunk's are made
     if bias_sums is not None:
         torch.sum(bias_sums, 0, out=gradients.bias)
+
+
+def _logits_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.mm(hidden, weight.T, out=out)
+    return torch.addmm(bias, hidden, weight.T, out=out)
 
 
 def _padded(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:

@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.precision import without_autocast
+from slotfuse.linear_products import (
+    add_weight_gradient,
+    input_gradient,
+    linear_output,
+    suits_onednn,
+)
 from slotfuse.torch_internals import backward_pass_id, in_forward_mode, in_function_transform
 
 # Copying this much takes about as long as a launch. Smaller operands wait, and are joined for one
@@ -27,10 +31,14 @@ def reused(x: Tensor, saves_memory: bool = False) -> Tensor:
 
     `saves_memory` has every product taken at once; see `GradientSum.add_product`.
     """
-    traced = torch.compiler.is_compiling() or in_function_transform() or in_forward_mode()
-    if traced or not (x.requires_grad and torch.is_grad_enabled()):
+    if _is_traced() or not (x.requires_grad and torch.is_grad_enabled()):
         return x
     return _Collect.apply(x, GradientSum(saves_memory))
+
+
+def _is_traced() -> bool:
+    compiled = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return compiled or in_function_transform() or in_forward_mode()
 
 
 @dataclass
@@ -43,8 +51,7 @@ class _Parts:
         if self.waiting:
             sides = zip(*self.waiting, strict=True)
             d_out, x = (torch.cat(side) if len(side) > 1 else side[0] for side in sides)
-            with without_autocast(x):
-                self.total = d_out.T @ x if self.total is None else self.total.addmm_(d_out.T, x)
+            self.total = add_weight_gradient(self.total, d_out, x)
             self.waiting = []
 
 
@@ -85,19 +92,27 @@ class GradientSum:
         return parts.total
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, which adds to the sum of a `reused` weight. That has the product's dtype."""
-    if GradientSum.of(weight) is None:
-        return F.linear(x, weight, bias)
-    return _Linear.apply(x.to(weight.dtype), weight, bias)
+    if GradientSum.of(weight) is not None:
+        return _Linear.apply(x.to(weight.dtype), weight, bias)
+    if torch.is_grad_enabled() and suits_onednn(x, weight) and not _is_traced():
+        return _Linear.apply(x, weight, bias)
+    return linear_output(x, weight, bias)
+
+
+def times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
+    """``x @ matrix``: `linear` for a weight that is stored as ``[in, out]``."""
+    if torch.is_grad_enabled() and suits_onednn(x, matrix.T) and not _is_traced():
+        return _TimesMatrix.apply(x, matrix)
+    return input_gradient(x, matrix)
 
 
 def weight_gradient(d_out: Tensor, x: Tensor, sum_: GradientSum | None) -> Tensor | None:
     """What the backward pass of ``F.linear(x, weight)`` returns for a weight with this sum."""
     d_out, x = d_out.reshape(-1, d_out.shape[-1]), x.reshape(-1, x.shape[-1]).to(d_out.dtype)
     if sum_ is None:
-        with without_autocast(x):
-            return d_out.T @ x
+        return add_weight_gradient(None, d_out, x)
     sum_.add_product(d_out, x)
     return None
 
@@ -106,14 +121,34 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight_sum = GradientSum.of(weight)
-        ctx.save_for_backward(x, weight)
-        return F.linear(x, weight, bias)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        # Autograd forbids edits in place to a view that was made in here, as logits may get.
+        return linear_output(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        d_bias = d_out.sum_to_size(d_out.shape[-1]) if for_bias else None
-        return d_out @ weight if for_x else None, weight_gradient(d_out, x, ctx.weight_sum), d_bias
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            input_gradient(d_out, weight) if for_x else None,
+            weight_gradient(d_out, x, ctx.weight_sum) if for_weight else None,
+            d_out.sum_to_size(d_out.shape[-1]) if for_bias else None,
+        )
+
+
+class _TimesMatrix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
+        ctx.matrix_sum = GradientSum.of(matrix)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrix)
+        return input_gradient(x, matrix).detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, matrix), (for_x, for_matrix) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            linear_output(d_out, matrix) if for_x else None,
+            weight_gradient(x, d_out, ctx.matrix_sum) if for_matrix else None,
+        )
 
 
 class _Collect(torch.autograd.Function):

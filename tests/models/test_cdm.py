@@ -147,12 +147,12 @@ def test_a_block_runs_one_input_product_and_builds_no_slots():
 
 
 def products_of_weights(model):
+    """For each product of two weights, how many blocks it serves."""
     with Shapes() as run:
         model(small_cdm.tokens(2, 7))
+    products = torch.ops.aten.bmm.default, torch.ops.aten.mm.default
     return [
-        shape[0]
-        for op, shape in run.seen
-        if op is torch.ops.aten.bmm.default and shape[1:] == (24, 24)
+        shape[:-2].numel() for op, shape in run.seen if op in products and shape[-2:] == (24, 24)
     ]
 
 

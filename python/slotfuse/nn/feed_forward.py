@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.backend import takes_kernel
+from slotfuse.linear_products import input_gradient, linear_output
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.projections import PackedLinear, Projection
 from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu, swiglu_backward
@@ -58,12 +58,13 @@ class _GatedPair(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         ctx.kernel = takes_kernel("swiglu", gate)
-        return F.linear(swiglu(gate, up), weight)
+        return linear_output(swiglu(gate, up), weight)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
-        d_gate, d_up, activated = swiglu_backward(gate, up, d_out @ weight, kernel=ctx.kernel)
+        d_activated = input_gradient(d_out, weight)
+        d_gate, d_up, activated = swiglu_backward(gate, up, d_activated, kernel=ctx.kernel)
         return d_gate, d_up, weight_gradient(d_out, activated, None)
 
 
@@ -76,13 +77,13 @@ class _GatedProduct(torch.autograd.Function):
         activated = packed_swiglu(product, weight.shape[1])
         ctx.weight_sum = GradientSum.of(weight)
         ctx.kernel = takes_kernel("packed_swiglu", product)
-        return F.linear(activated, weight)
+        return linear_output(activated, weight)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
         product, weight = ctx.saved_tensors
         d_product, activated = packed_swiglu_backward(
-            product, weight.shape[1], d_out @ weight, kernel=ctx.kernel
+            product, weight.shape[1], input_gradient(d_out, weight), kernel=ctx.kernel
         )
         if not ctx.needs_input_grad[1]:
             return d_product, None

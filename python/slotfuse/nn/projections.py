@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from slotfuse.backend import can_read
 from slotfuse.nn.fusion import is_plain
 from slotfuse.ops.stack_weights import stack_weights
 from slotfuse.precision import COLUMN_ALIGNMENT, product_dtype
 from slotfuse.reuse import linear, reused
-from slotfuse.torch_internals import onednn_linear
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 """From an input to the outputs of several layers."""
@@ -117,31 +113,6 @@ def are_alike(blocks: Sequence[nn.Module]) -> bool:
 
     first, *others = ([form(x) for x in b.modules() if isinstance(x, nn.Linear)] for b in blocks)
     return all(other == first for other in others)
-
-
-def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """``F.linear`` with these weights for generation, without a derivative."""
-    linear = onednn_linear if _gains_from_onednn(weight) else F.linear
-    return lambda x: linear(x, weight, bias)
-
-
-def for_few_rows(projection: Projection) -> Any:
-    """`projection` by `linear_for_few_rows`, where that makes a difference."""
-    if not (isinstance(projection, PackedLinear) and _gains_from_onednn(projection.weight)):
-        return projection
-    return lambda x: projection.separate(onednn_linear(x, projection.weight, projection.bias))
-
-
-def _gains_from_onednn(weight: Tensor) -> bool:
-    """On an AMD EPYC, one row through all of CDM's matrices took 7.0 ms against 10.3, and 32 rows
-    20 against 35. A call costs more though, which a small matrix does not win back."""
-    return (
-        weight.numel() >= 2**17
-        and can_read(weight)
-        and weight.dtype == product_dtype(weight) == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
-    )
 
 
 def fuse(*layers: nn.Linear) -> Projection:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.reuse import times_matrix
 
 LOWEST_LOGIT = -1e25
 """What stands for -inf, so that a probability of 0 times its logarithm is 0."""
@@ -27,7 +28,7 @@ def read_slots(
         probs = log_probs.exp()
         losses = slot_losses(logits, probs, log_probs, targets, earlier)
     with without_autocast(logits):
-        return probs.to(probs_dtype), probs.to(embedding.dtype) @ embedding, losses
+        return probs.to(probs_dtype), times_matrix(probs.to(embedding.dtype), embedding), losses
 
 
 def slot_losses(

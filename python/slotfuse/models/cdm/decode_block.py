@@ -1,5 +1,6 @@
 """A plain block of CDM, arranged to take one token of each row in eight launches."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.backend import takes_kernel
+from slotfuse.linear_products import linear_output
 from slotfuse.models.cdm.attention import RoPE
 from slotfuse.models.cdm.prepared import PreparedBlock
 from slotfuse.nn.cache import KVCache
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.pre_norm import Stream
-from slotfuse.nn.projections import linear_for_few_rows
 from slotfuse.ops.decode_step import decode_step
 from slotfuse.ops.swiglu import packed_swiglu
 from slotfuse.precision import product_dtype, wide_dtype
@@ -31,10 +32,10 @@ class DecodeBlock:
     ) -> None:
         block, folded, feed_forward = layer.block, layer.folded, layer.feed_forward
         self.inputs, self.gate_and_up, self.down = (
-            linear_for_few_rows(packed.weight, packed.bias)
+            partial(linear_output, weight=packed.weight, bias=packed.bias)
             for packed in (folded.inputs, feed_forward.gate_and_up, feed_forward.down)
         )
-        self.output = linear_for_few_rows(folded.output, None)
+        self.output = partial(linear_output, weight=folded.output)
         self.norms = (None, folded.eps), (block.norm_ff.weight, block.norm_ff.eps)
         widths, rope = folded.inputs.widths, block.self_attn.rope
         self.widths = [sum(widths[:6]), *widths[6:], len(folded.inputs.weight) - sum(widths)]

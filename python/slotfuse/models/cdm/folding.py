@@ -15,6 +15,7 @@ from slotfuse.models.cdm.memory import SlotCrossAttention, SlotMemory
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.projections import PackedLinear, pack_layers, stack_layers, unstack_layers
 from slotfuse.precision import product_dtype, without_autocast
+from slotfuse.reuse import times_matrix
 
 
 class FoldedWeights(NamedTuple):
@@ -48,11 +49,15 @@ def fold(blocks: Sequence[Any], sequences: int) -> list[FoldedWeights]:
     """Fold blocks that are built alike, all at once, for a batch of so many `sequences`."""
     read = stack_layers([(x.slot_xattn.k_proj.weight, x.slot_xattn.v_proj.weight) for x in blocks])
     with without_autocast(read):
-        written = read @ stack_layers([[x.cdm.write_proj.weight] for x in blocks])
+        write = stack_layers([[x.cdm.write_proj.weight] for x in blocks])
+        if len(blocks) == 1:  # a CPU gives a batch of one product only one thread
+            written: Sequence[Tensor] = [times_matrix(read.squeeze(0), write.squeeze(0))]
+        else:
+            written = unstack_layers(read @ write)
         initial = stack_layers([[x.cdm.slot_init] for x in blocks]) @ read.mT
     # Expanded here, the initial slots' gradients are summed over the batch for all blocks at once.
     keys, values = map(unstack_layers, initial[:, None].expand(-1, sequences, -1, -1).chunk(2, -1))
-    inputs, outputs = _inputs(blocks, unstack_layers(written)), _outputs(blocks)
+    inputs, outputs = _inputs(blocks, written), _outputs(blocks)
     return [
         FoldedWeights(block.norm_sa.eps, inputs[i], outputs[i], (keys[i], values[i]))
         for i, block in enumerate(blocks)

@@ -10,13 +10,12 @@ from slotfuse.models.cdm.attention import LayerState
 from slotfuse.models.cdm.block import can_use_cache
 from slotfuse.models.cdm.decode_block import DecodeBlock, can_decode
 from slotfuse.models.cdm.network import CDMNetwork
-from slotfuse.models.cdm.prepared import PreparedBlock, prepare
+from slotfuse.models.cdm.prepared import prepare
 from slotfuse.models.decoding import Decoder, Text, Workspace
 from slotfuse.nn.cache import KVCache, capacity_for
-from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_watched
 from slotfuse.nn.pre_norm import Stream, normalize
-from slotfuse.nn.projections import for_few_rows, fuse
+from slotfuse.nn.projections import fuse
 from slotfuse.precision import product_dtype
 
 Step = tuple[Tensor, list[Tensor]]
@@ -59,8 +58,7 @@ class CDMDecoder(Decoder):
         # Preparing them all at once saves a GPU launches, and costs a CPU fresh memory.
         groups = [blocks] if workspace.capture else [[block] for block in blocks]
         prepared = [layer for group in groups for layer in prepare(group)] if self.cached else []
-        self.blocks, head = workspace.hold((prepared, fuse(model.head)))
-        self.head = for_few_rows(head)
+        self.blocks, self.head = workspace.hold((prepared, fuse(model.head)))
         if self.cached:
             self.fused = all(map(can_decode, self.blocks))
             self._restore(saved)
@@ -143,9 +141,7 @@ class CDMDecoder(Decoder):
         """`where` holds the remaining fields of a `LayerState`."""
         stream, gates = Stream(self.model.embed(tokens)), []
         for layer, cache, slots in zip(self.blocks, caches, self.slots, strict=True):
-            stream, routing = _for_few_rows(layer).forward(
-                stream, state=LayerState(cache, slots, *where)
-            )
+            stream, routing = layer.forward(stream, state=LayerState(cache, slots, *where))
             gates.append(routing.gates)
         return stream, gates
 
@@ -195,12 +191,3 @@ class CDMDecoder(Decoder):
     def _record(self, gates: list[Tensor], place: int) -> None:
         if self.gates is not None:
             self.gates.append(torch.stack([layer[0, place] for layer in gates]))
-
-
-def _for_few_rows(layer: PreparedBlock) -> PreparedBlock:
-    folded, ffn = layer.folded, layer.feed_forward
-    return PreparedBlock(
-        layer.block,
-        folded and folded._replace(inputs=for_few_rows(folded.inputs)),
-        ffn and GatedFeedForward(for_few_rows(ffn.gate_and_up), for_few_rows(ffn.down)),
-    )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slotfuse.models.cdm.attention import LayerState, without_none
@@ -18,6 +17,7 @@ from slotfuse.nn.pre_norm import Stream, add_dropped, dropout_seeds, normalize
 from slotfuse.nn.projections import are_alike, pack_modules
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.precision import wide_dtype
+from slotfuse.reuse import linear
 
 
 @dataclass
@@ -57,7 +57,7 @@ class PreparedBlock:
         attended = self.block.self_attn.mix(q, k, v, cu_seqlens, state)
         gates = self.block.cdm.gates_from_logits(route_logits, eta_logits)
         recalled = self._recall(for_slots, gates, cu_seqlens, state)
-        return x, F.linear(torch.cat([attended, recalled], -1), self.folded.output), gates.routing
+        return x, linear(torch.cat([attended, recalled], -1), self.folded.output), gates.routing
 
     def _mix_by_modules(
         self, stream: Stream, cu_seqlens: Tensor | None, state: LayerState | None

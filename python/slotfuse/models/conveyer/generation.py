@@ -20,12 +20,10 @@ from slotfuse.models.conveyer.network import (
     prepare,
     shift,
 )
-from slotfuse.models.conveyer.prepared_block import BlockWeights
 from slotfuse.models.conveyer.rotary import rotate
 from slotfuse.models.conveyer.state import BeltState, PrefixKVCache
 from slotfuse.models.decoding import Decoder, Text, Workspace, context_length
 from slotfuse.nn.cache import KVCache, capacity_for
-from slotfuse.nn.projections import for_few_rows
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.precision import product_dtype
 
@@ -75,9 +73,6 @@ class FusedDecoder(BeltDecoder):
         # How far the committed token and each slot stand from the end of the prefix.
         ahead = F.pad(self.offsets + 1, (1, 0))
         self.prepared, self.ahead = workspace.hold((prepare(model, packed=True), ahead))
-        self.prepared.lm_head = for_few_rows(self.prepared.lm_head)
-        for block in self.prepared.blocks:
-            block.weights = block.weights and BlockWeights(*map(for_few_rows, block.weights))
         self.in_place = all(block.weights is not None for block in self.prepared.blocks)
 
         self.means = torch.stack(model.spawn_raw_dough(1, 1, text.device, deterministic=True))

@@ -21,7 +21,7 @@ from slotfuse.nn.pre_norm import Stream
 from slotfuse.nn.projections import PackedLinear, Projection, fuse
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift
-from slotfuse.precision import product_dtype
+from slotfuse.precision import product_dtype, wide_dtype
 from slotfuse.reuse import reused
 
 INIT_STD = 0.02
@@ -161,7 +161,10 @@ class ConveyerNetwork(Loadable):
         self, batch_size: int, num_slots: int, device: torch.device, deterministic: bool = False
     ) -> tuple[Tensor, Tensor]:
         """New slots on the model's device: the mean embedding and `m_init`, each with noise."""
-        e = self.tok_emb.weight.mean(0).expand(batch_size, num_slots, -1)
+        # The backward pass of `mean` would fill a tensor of the embedding's size.
+        embedding = self.tok_emb.weight
+        mean = embedding.sum(0, dtype=wide_dtype(embedding)) / embedding.shape[0]
+        e = mean.to(embedding.dtype).expand(batch_size, num_slots, -1)
         return add_spawn_noise(self.cfg, e, self.m_init.expand_as(e), deterministic)
 
     def init_empty_belt(
