@@ -147,6 +147,12 @@ def test_repeated_edges_count_once_and_self_loops_not_at_all():
         ([[0], [1]], None, 2.0, TypeError, "num_nodes must be an int, got float"),
         ([[0], [1]], None, -2, ValueError, "num_nodes must be at least 0, got -2"),
         ([[0], [10**12]], None, None, ValueError, "J must be at most 65536"),
+        ([[0], [2**63 - 1]], None, None, ValueError, "J must be at most 65536"),
+        ([[0], [1]], None, 10**30, ValueError, "J must be at most 65536"),
+        ([[0], [1]], [0, 0, 10**12], None, ValueError, "skip at most 65536.*node 2 has 10000"),
+        ([[0], [1]], [2**63 - 1] * 2, None, ValueError, "skip at most 65536.*node 0 has 9223"),
+        ([[0], [0]], [0, 40_000, 80_000], None, ValueError, "skip at most.*node 2 has 80000"),
+        ([[0], [1]], [60_000] * 9000, None, ValueError, "16 GiB.*60001 graphs padded to 9000"),
     ],
 )
 def test_a_bad_edge_index(edges, batch, num_nodes, error, message):

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from slotfuse.ops.arguments import INTEGERS, Arguments
 
+MAX_EMPTY_GRAPHS = 65_536  # a `batch` that skips more holds something other than graph numbers
+_HIGHEST = torch.iinfo(torch.int64).max
+
 
 class Edges(NamedTuple):
     sizes: Tensor  # [B], the nodes of each graph
@@ -30,7 +33,7 @@ def read_edge_index(
 
     ends = edge_index.long()
     total = check.sizes.get("num_nodes")
-    outside = ends < 0 if total is None else (ends < 0) | (ends >= total)
+    outside = ends < 0 if total is None else (ends < 0) | (ends > min(total - 1, _HIGHEST))
     if (edge := _first(outside.any(0))) is not None:
         expected = "at least 0" if total is None else f"from 0 to num_nodes - 1 = {total - 1}"
         raise ValueError(
@@ -39,13 +42,19 @@ def read_edge_index(
     if total is None:
         total = int(ends.max()) + 1 if ends.numel() else 0
     if batch is None:
-        return Edges(ends.new_tensor([total]), torch.zeros_like(ends[0]), ends)
+        return Edges(ends.new_tensor([min(total, _HIGHEST)]), torch.zeros_like(ends[0]), ends)
 
     batch = batch.long()
     if (node := _first(batch.diff(prepend=batch.new_zeros(1)) < 0)) is not None:
         raise ValueError(
             f"{op}: batch must be ascending and not negative, "
             f"but node {node} has {int(batch[node])}"
+        )
+    is_first = batch.diff(prepend=batch[:1] - 1) > 0
+    if (node := _first(batch - (is_first.cumsum(0) - 1) > MAX_EMPTY_GRAPHS)) is not None:
+        raise ValueError(
+            f"{op}: batch must number the graphs from 0 and skip at most {MAX_EMPTY_GRAPHS} "
+            f"numbers, but node {node} has {int(batch[node])}"
         )
     graphs = batch[ends]
     if (edge := _first(graphs[0] != graphs[1])) is not None:

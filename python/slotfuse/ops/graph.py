@@ -15,6 +15,7 @@ from slotfuse.reference import graph as reference
 from slotfuse.reference.laplacian import graph_laplacian
 
 MAX_NODES = 65_536  # the bits of one such graph take 512 MiB
+MAX_GIB_FROM_EDGES = 16  # padding can make a short `edge_index` into a batch of any size
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,13 @@ class Graph:
         sizes, graphs, ends = read_edge_index(op, edge_index, batch, num_nodes)
         nodes = max(int(sizes.max()) if len(sizes) else 0, 1)
         check_node_count(op, nodes, "keep a larger graph as its edge_index")
+        gib = len(sizes) * nodes * reference.word_count(nodes) * 4 / 2**30
+        if gib > MAX_GIB_FROM_EDGES:
+            raise ValueError(
+                f"{op}: the bits must take at most {MAX_GIB_FROM_EDGES} GiB, but batch gives "
+                f"{len(sizes)} graphs padded to {nodes} nodes, which take {gib:,.1f} GiB; "
+                "put graphs of similar sizes in each batch"
+            )
         mask = torch.arange(nodes, device=sizes.device) < sizes[:, None]
         bits, degrees = reference.from_edges(graphs, ends, len(sizes), nodes)
         return Graph(bits, degrees, mask)
