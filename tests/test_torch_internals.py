@@ -82,6 +82,8 @@ def test_running_checkpoint_is_the_same_in_both_passes_and_differs_between_check
 def test_float32_matmul_precision(precision, matmul_settings):
     matmul_settings.fp32_precision = precision
     assert torch_internals.float32_matmul_precision() == precision
+    on_cpu = torch.backends.mkldnn.matmul.fp32_precision
+    assert torch_internals.float32_matmul_precision("mkldnn") == on_cpu
 
 
 def test_bare_apply():
@@ -271,3 +273,10 @@ def test_a_module_inside_a_sharded_one_is_under_fsdp(group_of_one):
     assert not torch_internals.is_under_fsdp(parent[0])
     fully_shard(parent, mesh=init_device_mesh("cpu", (1,)))
     assert torch_internals.is_under_fsdp(parent[0])
+
+
+def test_distance_gradient():
+    x, weights = torch.tensor([[[0.0, 0], [3, 4], [0, 0]]]), torch.arange(9.0).view(1, 3, 3)
+    distances = (x[:, :, None] - x[:, None]).norm(dim=-1)
+    expected = torch.tensor([[[-1.0], [3 + 5], [-7]]]) * torch.tensor([0.6, 0.8])
+    torch.testing.assert_close(torch_internals.distance_gradient(weights, x, distances), expected)

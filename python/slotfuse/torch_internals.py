@@ -45,9 +45,9 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
-def float32_matmul_precision() -> str:
-    """``torch.backends.cuda.matmul.fp32_precision``, in a fraction of the time."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+def float32_matmul_precision(library: str = "cuda") -> str:
+    """``torch.backends.<library>.matmul.fp32_precision``, in a fraction of the time."""
+    return torch._C._get_fp32_precision_getter(library, "matmul")
 
 
 class CheckpointPass(NamedTuple):
@@ -102,6 +102,11 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear`` by oneDNN, on ordinary CPU tensors. It has no derivative."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def distance_gradient(weights: Tensor, x: Tensor, distances: Tensor) -> Tensor:
+    """``sum_j weights_ij (x_i - x_j) / distances_ij`` over the distances that are not 0."""
+    return torch.ops.aten._cdist_backward.default(weights, x, x, 2.0, distances)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

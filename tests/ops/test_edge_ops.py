@@ -63,6 +63,38 @@ def test_rows_below_the_least_norm(size, backend, device):
     SYNCHRONY.check(SYNCHRONY.cast(inputs, device))
 
 
+@each_op
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("nodes", [9, 700])
+def test_a_node_that_is_not_finite_spoils_only_its_neighbours(case, value, nodes, backend, device):
+    if backend == "reference" and device.type != "cpu":
+        pytest.skip("off the CPU, the fallback's dense product spreads it")
+    path = torch.ones(2, nodes - 1, device=device).diag_embed(1).bool()
+    clean = {"edges": path, "x": torch.randn(2, nodes, 4, device=device)}
+    spoilt = clean | {"x": clean["x"].clone()}
+    spoilt["x"][1, 4, 0] = value
+    name = "output 0" if case is LAPLACIAN_APPLY else "d_x"
+    expected, actual = case.run(clean)[name], case.run(spoilt)[name]
+    is_finite = actual.isfinite().all(-1)
+    assert (~is_finite).nonzero().tolist() == [[1, 3], [1, 4], [1, 5]]
+    assert torch.equal(actual[0], expected[0])
+    assert_close(actual[is_finite], expected[is_finite], 1e-6)
+
+
+def test_a_huge_graph_leaves_the_others_their_variation_to_the_bit(backend, device):
+    inputs = TOTAL_VARIATION.inputs(device, B=3)
+    sizes = torch.tensor([1, 1e30, 1e-30], device=device)[:, None, None]
+    mixed = TOTAL_VARIATION.run(inputs | {"x": inputs["x"] * sizes})
+    for name, expected in TOTAL_VARIATION.run(inputs).items():
+        assert torch.equal(mixed[name][0], expected[0])
+
+
+@each_op
+def test_the_references_on_graphs_too_large_for_their_shortcuts(case):
+    with use_backend("reference"):
+        case.check(case.inputs("cpu", B=2, J=200, F=17))
+
+
 def test_weighted_graphs_with_isolated_nodes(backend, device):
     adjacency = NORMALIZED_LAPLACIAN.inputs(device, J=9)["adjacency"]
     adjacency[:, 4] = adjacency[:, :, 4] = 0

@@ -49,6 +49,17 @@ def test_rows_drawn_from_a_few_directions_tie_towards_the_lower_index(
     check(axes[picks], 1 + int(share * (J - 2)), device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_ties_across_the_blocks_of_a_long_row(dtype, backend, device):
+    axes = torch.cat([torch.eye(40), -torch.eye(40)]).to(dtype)
+    check(axes[torch.randint(80, (1, 203))], 5, device)
+
+
+def test_the_last_digit_of_a_float64_distance_counts(backend, device):
+    line = torch.tensor([0, 1 + 2**-51, -1, 5], dtype=torch.float64, device=device)
+    assert knn(line.view(1, 4, 1), 1, metric="euclidean")[0, 0].item() == 2
+
+
 def test_a_hub_is_joined_to_every_node(backend, device):
     features = torch.cat([torch.eye(70), torch.ones(1, 70)])[None]
     assert check(features, 1, device).degrees.tolist() == [[1] * 70 + [70]]

@@ -109,3 +109,38 @@ def test_long_rows_with_ties_and_a_first_tile_of_padding(J, k, backend, device):
     expected = nearest(points.double(), k, "euclidean", mask)
     found = knn(points.to(device), k, metric="euclidean", mask=mask.to(device))
     assert torch.equal(found.cpu(), expected)
+
+
+@given(
+    shape=st.sampled_from([(130, 16, 3), (60, 70, 20), (260, 8, 2)]),
+    spread=st.sampled_from([2, 30, 1000]),
+    offset=st.sampled_from([0, 2**12, 2**22]),
+    real_share=st.sampled_from([None, 0.03, 0.7]),
+    oddity=st.sampled_from([0, 0, 0, torch.nan, torch.inf]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    seed=st.integers(0, 999),
+)
+def test_the_fallback_trusts_a_matrix_product_only_where_it_can(
+    shape, spread, offset, real_share, oddity, dtype, seed
+):
+    """Two clusters on a lattice, on which the distances within each are exact in float32."""
+    (J, F, k), generator = shape, torch.Generator().manual_seed(seed)
+    points = torch.randint(min(spread, 600 // F + 2), (2, J, F), generator=generator).to(dtype)
+    points[:, ::2, 0] += offset
+    points[1, 5, 1] += oddity
+    mask = real_share and torch.rand(2, J, generator=generator) < real_share
+    if mask is not None and offset:
+        mask[:, 1::2] = False  # or a node might need a neighbour at a distance that is rounded
+    with slotfuse.use_backend("reference"):
+        found = knn(points, k, metric="euclidean", mask=mask)
+    assert torch.equal(found, nearest(points.double(), k, "euclidean", mask))
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_fallback_that_reads_no_values_keeps_the_same_rules(metric, dtype):
+    """GPUs and tracers take it, and so does a CPU under `vmap`."""
+    axes = torch.cat([torch.eye(3), -torch.eye(3), torch.tensor([[0.0] * 3, [torch.nan] * 3])])
+    points, mask = axes[torch.randint(8, (2, 45))].to(dtype), torch.rand(2, 45) < 0.7
+    found = torch.vmap(lambda x: knn(x, 40, metric=metric, mask=mask))(points[None])
+    assert torch.equal(found[0], nearest(points.double(), 40, metric, mask))

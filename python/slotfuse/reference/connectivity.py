@@ -4,18 +4,21 @@
 the eigenvalue 3, which is above all others.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
 from slotfuse.precision import without_autocast
-from slotfuse.reference.graph import by_graphs, exact_matmul, identity, unit_rows, unpack
+from slotfuse.reference.graph import by_graphs, exact_matmul, identity, part, unit_rows, unpack
 from slotfuse.reference.laplacian import normalized_laplacian
 
 _SQUARINGS = 23
 _ROUNDING_OF_ZERO = 1e-13  # in a float64 eigenvalue
 _TOLERANCE = 5e-6
 _PADDING = 3
+_WORTH_THREADS = 512  # nodes
 _FEW_NODES = 160  # up to here, all the eigenvalues cost less than the calls that Lanczos makes
 
 
@@ -23,34 +26,40 @@ def algebraic_connectivity(bits: Tensor, degrees: Tensor, mask: Tensor | None = 
     nodes = bits.shape[1]
     if nodes == 1:
         return degrees.new_zeros(degrees.shape[:1], dtype=torch.float32)
-    real = torch.ones_like(degrees, dtype=torch.bool) if mask is None else mask
     # Off the CPU, eigvalsh waits for the device and solves one matrix at a time.
     solve = by_estimate if can_read(bits) else by_eigenvalues if bits.is_cpu else by_squaring
+
+    def tile(graphs: slice) -> Tensor:
+        real = None if mask is None else mask[graphs]
+        return solve(part(bits, graphs), part(degrees, graphs), real)
+
     with without_autocast(bits):
-        lambda2 = by_graphs(lambda at: solve(bits[at], degrees[at], real[at]), bits, nodes**2)
+        lambda2 = by_graphs(tile, bits, nodes**2)
     return lambda2 if mask is None else lambda2.where(mask.sum(-1) >= 2, 0)
 
 
-def _matrix(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
+def _matrix(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor:
     """In float32, LAPACK can be off by 2e-5 or give NaN where many nodes have the same edges."""
-    scale = degrees.clamp_min(1).double().rsqrt()
-    matrix = unpack(bits, bits.shape[1], scale.dtype).mul_(scale[:, :, None]).mul_(-scale[:, None])
-    matrix.diagonal(dim1=1, dim2=2).copy_(degrees.sign().where(real, _PADDING))
+    scale = degrees.clamp_min(1).double().rsqrt_().unsqueeze(2)
+    matrix = unpack(bits, bits.shape[1], scale.dtype).mul_(scale).mul_(-scale.mT)
+    diagonal = degrees.sign() if mask is None else degrees.sign().where(mask, _PADDING)
+    matrix.diagonal(dim1=1, dim2=2).copy_(diagonal)
     return matrix
 
 
-def by_eigenvalues(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
-    lambda2 = torch.linalg.eigvalsh(_matrix(bits, degrees, real))[:, 1]
-    return lambda2.where(lambda2 > _ROUNDING_OF_ZERO, 0).float()
+def by_eigenvalues(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor:
+    lambda2 = torch.linalg.eigvalsh(_matrix(bits, degrees, mask), "U").select(1, 1)
+    return torch.threshold(lambda2, _ROUNDING_OF_ZERO, 0).float()
 
 
-def by_estimate(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
+def by_estimate(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor:
     """A quick method, and then `by_eigenvalues` for the graphs where that leaves a doubt."""
     if bits.shape[1] <= _FEW_NODES:
-        return by_eigenvalues(bits, degrees, real)
-    lambda2 = _proven_estimate(_matrix(bits, degrees, real), degrees)
+        return by_eigenvalues(bits, degrees, mask)
+    lambda2 = _proven_estimate(_matrix(bits, degrees, mask), degrees)
     doubtful = lambda2 <= 2 * _TOLERANCE
     if doubtful.any():
+        real = degrees >= 0 if mask is None else mask
         lambda2[doubtful] = 0
         doubtful[doubtful.clone()] = ~_falls_apart(bits[doubtful], real[doubtful])
         lambda2[doubtful] = by_eigenvalues(bits[doubtful], degrees[doubtful], real[doubtful])
@@ -82,8 +91,13 @@ def _least_ritz_value(matrix: Tensor, steps: int) -> Tensor:
     vector = (start / start.norm()).expand(batch, 1, nodes)
     previous, beta = vector, matrix.new_zeros(())
     alphas, betas = [], []
+    # A product with one vector gets one thread, so a lone matrix is cut into a batch of strips.
+    strips = math.gcd(nodes, 8) if batch == 1 and nodes >= _WORTH_THREADS else 1
+    stacked = matrix.view(batch * strips, -1, nodes)
     for _ in range(steps):
-        residual = torch.bmm(vector, matrix).addcmul_(previous, beta, value=-1)
+        residual = torch.bmm(vector.reshape(batch * strips, 1, -1), stacked)
+        residual = residual.sum(0, keepdim=True) if strips > 1 else residual
+        residual.addcmul_(previous, beta, value=-1)
         alpha = (residual * vector).sum(-1, keepdim=True)
         residual.addcmul_(vector, alpha, value=-1)
         beta = torch.linalg.vector_norm(residual, dim=-1, keepdim=True).clamp_min_(1e-30)
@@ -105,12 +119,12 @@ def _falls_apart(bits: Tensor, real: Tensor) -> Tensor:
     return (before == reached).all((1, 2)) & (reached[:, 0] < real).any(-1)
 
 
-def by_squaring(bits: Tensor, degrees: Tensor, real: Tensor) -> Tensor:
+def by_squaring(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of the other eigenvalues, weighted by ``(3 - eigenvalue) ^ (2 ^ _SQUARINGS)``.
 
     It exceeds the least of them by under ``3 log(J) / 2 ^ _SQUARINGS``, however they are spaced.
     """
-    nodes = bits.shape[1]
+    nodes, real = bits.shape[1], degrees >= 0 if mask is None else mask
     adjacency = unpack(bits, nodes, torch.float32)
     diagonal = (identity(nodes, bits.device) & real[:, None]).float()
     laplacian = normalized_laplacian(adjacency) * real[:, None]

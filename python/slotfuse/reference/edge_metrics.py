@@ -1,5 +1,6 @@
 """References for `total_variation` and `synchrony`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,22 +8,25 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import by_rows, neighbour_sum, unit_rows, unpack
-from slotfuse.torch_internals import in_forward_mode
+from slotfuse.reference.graph import by_graphs, by_rows, cast, part, unit_rows, unpack, widened
+from slotfuse.reference.neighbours import differentiable, neighbour_sum, sum_over_edges
+from slotfuse.reference.on_host import are_moderate, array_of, by_choice, distances, unpack_numbers
+from slotfuse.torch_internals import distance_gradient, in_forward_mode
+
+_FEW_COORDINATES = 2048  # in a graph. Up to here, all pairs cost less than listing the edges.
+_FAR_FROM_UNDERFLOW = 2.0**-30
 
 
 def total_variation(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     if x.shape[-1] == 0:
         return x.sum((1, 2))
-    # Forward-mode differentiation keeps nothing, so it follows the plain operators.
-    mean_distance = _MeanDistance.forward if in_forward_mode() else _MeanDistance.apply
-    return mean_distance(bits, _terms(degrees), x.to(wide_dtype(x))).to(x.dtype)
+    wide = widened(x)
+    return cast(differentiable(_MeanDistance, wide, bits, _terms(degrees)), x.dtype)
 
 
 def synchrony(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
-    unit = unit_rows(x.to(wide_dtype(x)))
-    return ((unit * neighbour_sum(bits, unit)).sum((1, 2)) / _terms(degrees)).to(x.dtype)
+    unit = unit_rows(widened(x))
+    return cast((unit * neighbour_sum(unit, bits)).sum((1, 2)) / _terms(degrees), x.dtype)
 
 
 def _terms(degrees: Tensor) -> Tensor:
@@ -55,7 +59,7 @@ def _offsets(differences: Tensor, joined: Tensor | bool, rescale: bool) -> _Offs
     return _Offsets(size, differences, squared, (squared != 0) & joined)
 
 
-def _sum_over_edges(term: Callable[[_Offsets], Tensor], bits: Tensor, x: Tensor) -> Tensor:
+def _sum_of(term: Callable[[_Offsets], Tensor], x: Tensor, bits: Tensor) -> Tensor:
     """``sum_j A_ij term(x_i - x_j)``, as ``[B, J, ...]``. Expanding the square would cancel."""
     nodes, width = x.shape[1:]
 
@@ -67,20 +71,32 @@ def _sum_over_edges(term: Callable[[_Offsets], Tensor], bits: Tensor, x: Tensor)
     # Listing the edges, and seeing whether they need rescaling, would make a GPU or a tracer wait.
     if not can_read(x):
         return by_rows(over_all_pairs, x, nodes * width)
-    magnitude = x.detach().abs()
-    rescale = bool(((magnitude > 2.0**50) | ((magnitude < 2.0**-35) & (magnitude != 0))).any())
+    rescale = not all(are_moderate(x))
+    return sum_over_edges(
+        lambda own, other: term(_offsets((own - other)[..., None], True, rescale))[..., 0], x, bits
+    )
 
-    def over_edges(graphs: slice, rows: slice) -> Tensor:
-        own, others = x[graphs, rows], x[graphs].flatten(0, 1)
-        i, j = unpack(bits[graphs, rows], nodes, torch.bool).flatten(0, 1).nonzero().unbind(1)
-        j = j + (torch.arange(len(others), device=x.device) // own.shape[1] * nodes)[i]
-        differences = own.flatten(0, 1).index_select(0, i) - others.index_select(0, j)
-        terms = term(_offsets(differences[..., None], True, rescale))[..., 0]
-        sums = terms.new_zeros((own.shape[0] * own.shape[1], terms.shape[1]))
-        return sums.scatter_add(0, i[:, None].expand_as(terms), terms).unflatten(0, own.shape[:2])
 
-    # A tile is sized for an eighth of all pairs. A denser one takes up to eight times the memory.
-    return by_rows(over_edges, x, nodes * max(width // 8, 1))
+def _is_small(x: Tensor) -> bool:
+    """Whether to take the distances of all pairs in one call, which has no second derivative."""
+    differentiated = in_forward_mode() or (x.requires_grad and torch.is_grad_enabled())
+    return can_read(x) and not differentiated and x.shape[1] * x.shape[2] <= _FEW_COORDINATES
+
+
+def _from_all_pairs(finish: Callable[..., Tensor], x: Tensor, bits: Tensor) -> Tensor:
+    """``finish(adjacency, x, distances)``, for a few graphs at a time."""
+    words, nodes = array_of(bits), x.shape[1]
+
+    def tile(graphs: slice) -> Tensor:
+        points = part(x, graphs)
+        adjacency = unpack_numbers(words[graphs], nodes, x.dtype)
+        return finish(adjacency, points, distances(points, points))
+
+    return by_graphs(tile, x, nodes**2)
+
+
+def _total(adjacency: Tensor, _: Tensor, lengths: Tensor) -> Tensor:
+    return lengths.mul_(adjacency).sum((1, 2))
 
 
 class _MeanDistance(torch.autograd.Function):
@@ -89,15 +105,31 @@ class _MeanDistance(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(bits: Tensor, terms: Tensor, x: Tensor) -> Tensor:
-        return (_sum_over_edges(_Offsets.lengths, bits, x)[..., 0] / terms[:, None]).sum(-1)
+    def forward(x: Tensor, bits: Tensor, terms: Tensor) -> Tensor:
+        def rescaled() -> Tensor:
+            return (_sum_of(_Offsets.lengths, x, bits)[..., 0] / terms.unsqueeze(1)).sum(-1)
+
+        if not _is_small(x):
+            return rescaled()
+        mean = _from_all_pairs(_total, x, bits).div_(terms)
+        in_range = [_FAR_FROM_UNDERFLOW < each < math.inf for each in mean.tolist()]
+        return by_choice(in_range, mean, rescaled)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, d_mean: Tensor) -> tuple[None, None, Tensor]:
-        bits, terms, x = ctx.saved_tensors
-        directions = _sum_over_edges(_Offsets.directions, bits, x)
-        return None, None, (2 * d_mean / terms)[:, None, None] * directions
+    def backward(ctx: Any, d_mean: Tensor) -> tuple[Tensor, None, None]:
+        x, bits, terms = ctx.saved_tensors
+
+        def rescaled() -> Tensor:
+            return _sum_of(_Offsets.directions, x, bits)
+
+        if _is_small(x):
+            finite = map(math.isfinite, x.sum((1, 2)).tolist())
+            in_range = [*map(min, finite, are_moderate(x))]
+            directions = by_choice(in_range, _from_all_pairs(distance_gradient, x, bits), rescaled)
+        else:
+            directions = rescaled()
+        return ((d_mean + d_mean) / terms)[:, None, None] * directions, None, None

@@ -1,24 +1,32 @@
 """References for `Graph`, and the tiling that keeps the graph references' memory bounded."""
 
-import sys
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import without_autocast
-from slotfuse.torch_internals import constant_under_compile, in_forward_mode, in_function_transform
+from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.reference.on_host import (
+    NUMPY_DTYPES,
+    ROUNDED_PRODUCTS,
+    array_of,
+    pack_flags,
+    unpack_numbers,
+)
+from slotfuse.torch_internals import (
+    constant_under_compile,
+    float32_matmul_precision,
+    in_function_transform,
+)
 
 WORD_BITS = 32
 _WORD_SHIFT = 5
 DEGREE_EPS = 1e-8
 NORM_EPS = 1e-8
 _SAFE_TO_SQUARE = 2.0**12
-_FEW_COLUMNS = 16  # below this, a CPU is quicker at the transpose of a product
-_EVERY_BYTE = 0x0101010101010101
-_ONE_BIT_A_BYTE = 0x8040201008040201 - 2**64
+_ALL = slice(None)
 
 # Elements in a tile's largest temporary: about a cache's worth, or enough to keep a GPU busy.
 _CPU_TILE = 2**19
@@ -28,6 +36,15 @@ _ACCELERATOR_TILE = 2**25
 def word_count(nodes: int) -> int:
     """Words in one row of the bit matrix."""
     return (nodes + WORD_BITS - 1) // WORD_BITS
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x.to(dtype)``, which takes as long as a small sum even if it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    return cast(x, wide_dtype(x))
 
 
 def pack(edges: Tensor) -> Tensor:
@@ -42,12 +59,8 @@ def pack(edges: Tensor) -> Tensor:
 
 def unpack(bits: Tensor, nodes: int, dtype: torch.dtype) -> Tensor:
     """int32 ``[..., W]`` to zeros and ones ``[..., J]``."""
-    if can_read(bits) and bits.numel() and sys.byteorder == "little":
-        # Twice as fast, but tracers do not follow views of another dtype. Each byte is copied to
-        # all eight of an int64, and each of those keeps another bit.
-        spread = bits.contiguous().view(torch.uint8).long().mul_(_EVERY_BYTE)
-        flags = spread.bitwise_and_(_ONE_BIT_A_BYTE).view(torch.uint8).clamp_max_(1)[..., :nodes]
-        return (flags.view(dtype) if dtype == torch.bool else flags.to(dtype)).contiguous()
+    if can_read(bits):
+        return unpack_numbers(array_of(bits), nodes, dtype).contiguous()
     shifts = torch.arange(WORD_BITS, dtype=torch.int32, device=bits.device)
     return ((bits[..., None] >> shifts).flatten(-2)[..., :nodes] & 1).to(dtype).contiguous()
 
@@ -88,6 +101,8 @@ def from_choices(chosen: Tensor) -> tuple[Tensor, Tensor]:
     """
     batch, nodes, _ = chosen.shape
     words = word_count(nodes)
+    if can_read(chosen) and 0 < batch * nodes * words * WORD_BITS <= _CPU_TILE:
+        return _from_few_choices(chosen.numpy(), words * WORD_BITS)
     own = torch.arange(nodes, device=chosen.device)[:, None]
     is_edge = (chosen != own).int()
     bits = is_edge.new_zeros((batch, nodes, words))
@@ -101,22 +116,40 @@ def from_choices(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return bits, degrees.scatter_add_(1, chosen.flatten(1), is_new.flatten(1))
 
 
+def _from_few_choices(chosen: np.ndarray, columns: int) -> tuple[Tensor, Tensor]:
+    """Through a dense matrix, which takes fewer calls."""
+    batch, nodes, _ = chosen.shape
+    flags = np.zeros((batch, nodes, columns), np.uint8)
+    flags.reshape(-1)[chosen + np.arange(0, flags.size, columns).reshape(batch, nodes, 1)] = 1
+    flags[..., :nodes] |= flags[..., :nodes].swapaxes(1, 2)
+    flags.reshape(batch, -1)[:, :: columns + 1] = 0
+    return torch.from_numpy(pack_flags(flags)), torch.from_numpy(flags.sum(-1, np.int32))
+
+
 def _bit_of(columns: Tensor) -> Tensor:
     return 1 << (columns.int() & WORD_BITS - 1)
 
 
 def degree_scale(degrees: Tensor, dtype: torch.dtype) -> Tensor:
-    """The diagonal of ``D^-1/2``. The gradient of `rsqrt` would cube it, and underflow."""
-    return (degrees.to(dtype) + DEGREE_EPS).sqrt().reciprocal()
+    """The diagonal of ``D^-1/2`` as ``[B, J, 1]``, in float32 or float64."""
+    if can_read(degrees) and not degrees.is_floating_point():
+        padded = np.add(array_of(degrees)[..., None], DEGREE_EPS, dtype=NUMPY_DTYPES[dtype])
+        return torch.from_numpy(np.reciprocal(np.sqrt(padded)))
+    # The gradient of `rsqrt` would cube the result, and underflow.
+    return (cast(degrees, dtype) + DEGREE_EPS).sqrt().reciprocal()[..., None]
 
 
 def unit_rows(x: Tensor, eps: float = NORM_EPS) -> Tensor:
     """``x / max(|x|, eps)``. Large rows are scaled down first, or their squares would overflow."""
     if x.shape[-1] == 0:
         return x
-    if not (can_read(x) and x.numel() and x.detach().abs().max().item() <= _SAFE_TO_SQUARE):
-        peak = x.detach().abs().amax(-1, keepdim=True)
-        x = x / peak.where(peak > _SAFE_TO_SQUARE, 1)
+    if can_read(x) and x.numel():
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        least, most = (lengths.detach() if lengths.requires_grad else lengths).aminmax()
+        if most.item() <= _SAFE_TO_SQUARE:
+            return x / (lengths if least.item() > eps else lengths.clamp_min(eps))
+    peak = x.detach().abs().amax(-1, keepdim=True)
+    x = x / peak.where(peak > _SAFE_TO_SQUARE, 1)
     return torch.nn.functional.normalize(x, dim=-1, eps=eps)
 
 
@@ -140,9 +173,13 @@ def add_exact_matmul_(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tens
 
 @constant_under_compile
 def _rounds_float32_products(device_type: str) -> bool:
-    libraries: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
-    library = libraries.get(device_type)
-    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
+    library = {"cuda": "cuda", "cpu": "mkldnn"}.get(device_type)
+    return library is not None and float32_matmul_precision(library) in ROUNDED_PRODUCTS
+
+
+def part(x: Tensor, graphs: slice, rows: slice = _ALL) -> Tensor:
+    """``x[graphs, rows]`` for a tile. If there is only one, this saves the call."""
+    return x if graphs.stop is None and rows.stop is None else x[graphs, rows]
 
 
 def by_graphs(compute: Callable[[slice], Tensor], like: Tensor, cost: int) -> Tensor:
@@ -152,57 +189,28 @@ def by_graphs(compute: Callable[[slice], Tensor], like: Tensor, cost: int) -> Te
 
 def by_rows(compute: Callable[[slice, slice], Tensor], like: Tensor, cost: int) -> Tensor:
     """Assemble ``compute(graphs, rows)`` over ``like [B, J, ...]``, at `cost` elements a row."""
+    batch, nodes = like.shape[:2]
+    if torch.compiler.is_compiling() or like.is_meta or batch * nodes * cost <= _CPU_TILE:
+        return compute(_ALL, _ALL)
 
     def whole_graphs(graphs: slice) -> Tensor:
         return _in_steps(lambda rows: compute(graphs, rows), like, 1, cost)
 
-    return by_graphs(whole_graphs, like, like.shape[1] * cost)
+    return by_graphs(whole_graphs, like, nodes * cost)
 
 
 def _in_steps(compute: Callable[[slice], Tensor], like: Tensor, dim: int, cost: int) -> Tensor:
     # A loop would fix the sizes of a compiled graph.
     if torch.compiler.is_compiling() or like.is_meta:
-        return compute(slice(None))
+        return compute(_ALL)
     step = max(1, (_CPU_TILE if like.is_cpu else _ACCELERATOR_TILE) // max(1, cost))
     if like.shape[dim] <= step:
-        return compute(slice(None))
+        return compute(_ALL)
     # Small parts that were kept between the large temporaries would fragment the heap, until it
     # held as much as the untiled computation.
     first = compute(slice(step))
     whole = first.new_empty((*first.shape[:dim], like.shape[dim], *first.shape[dim + 1 :]))
     for start in range(0, like.shape[dim], step):
-        part = compute(slice(start, start + step)) if start else first
-        whole.narrow(dim, start, part.shape[dim]).copy_(part)
+        piece = compute(slice(start, start + step)) if start else first
+        whole.narrow(dim, start, piece.shape[dim]).copy_(piece)
     return whole
-
-
-def neighbour_sum(bits: Tensor, x: Tensor) -> Tensor:
-    """``A @ x``. Forward-mode differentiation keeps nothing, so it follows the plain operators."""
-    plain = in_forward_mode() or (can_read(x) and not (x.requires_grad and torch.is_grad_enabled()))
-    return _NeighbourSum.forward(bits, x) if plain else _NeighbourSum.apply(bits, x)
-
-
-class _NeighbourSum(torch.autograd.Function):
-    """``A @ x``, keeping only the bits of A. A is symmetric, so this is its own gradient."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(bits: Tensor, x: Tensor) -> Tensor:
-        nodes = x.shape[1]
-
-        def tile(graphs: slice, rows: slice) -> Tensor:
-            adjacency = unpack(bits[graphs, rows], nodes, x.dtype)
-            if can_read(x) and x.shape[2] < _FEW_COLUMNS and adjacency.shape[1] == nodes:
-                return exact_matmul(x[graphs].mT, adjacency).mT.contiguous()
-            return exact_matmul(adjacency, x[graphs])
-
-        return by_rows(tile, x, nodes)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0])
-
-    @staticmethod
-    def backward(ctx: Any, d_sum: Tensor) -> tuple[None, Tensor]:
-        return None, neighbour_sum(ctx.saved_tensors[0], d_sum)

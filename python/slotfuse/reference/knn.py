@@ -6,43 +6,38 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows
+from slotfuse.reference import knn_on_host
+from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows, widened
+from slotfuse.reference.on_host import are_moderate
 from slotfuse.torch_internals import in_function_transform
-
-_BLOCK = 16
 
 
 def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None) -> Tensor:
-    nodes, width = features.shape[1:]
-    points = features.to(wide_dtype(features))
+    batch, nodes, width = features.shape
+    points = widened(features)
     if mask is not None:
         points = points.where(mask[..., None], 0)
-    by_cosine = metric == "cosine"
-    points = unit_rows(points) if by_cosine else _rescaled(points)
-    columns = _in_whole_blocks(points).mT if by_cosine else points.mT.contiguous()
-    # As in csrc/rules.h, NaN and infinity rank last, before the node itself and padding.
-    last = torch.finfo(points.dtype).min
-    all_finite = can_read(points) and math.isfinite(points.sum())
+    count = k if mask is None else min(k, nodes)
+    cost = nodes
+    if not (can_read(points) and batch):
+        search = _search(points, count, metric, mask)
+        cost = nodes if metric == "cosine" else nodes * width
+    elif metric == "cosine":
+        search = knn_on_host.by_cosine(unit_rows(points), count, mask)
+    else:
+        points = points if all(are_moderate(points)) else _rescaled(points)
+        search = knn_on_host.by_distance(points, count, mask)
+    if mask is None:
+        return by_rows(search, features, cost)
     index = torch.arange(nodes, device=features.device)
 
-    def tile(graphs: slice, rows: slice) -> Tensor:
-        if by_cosine:
-            scores = exact_matmul(points[graphs, rows], columns[graphs])[..., :nodes]
-        else:
-            scores = _minus_squared_distances(points[graphs, rows], columns[graphs])
-        if not all_finite:
-            scores = scores.nan_to_num(last, last, last)
-        own = index[rows, None]
-        scores[:, index[: own.shape[0]], own[:, 0]] = scores.new_full((), -math.inf)
-        if mask is None:
-            return _best(scores, index, k)
-        best = _best(scores.where(mask[graphs, None], -math.inf), index, min(k, nodes))
+    def among_real_nodes(graphs: slice, rows: slice) -> Tensor:
+        best, own = search(graphs, rows), index[rows, None]
         best = best.where(mask[graphs].gather(1, best.flatten(1)).view(best.shape), own)
         best = best.where(mask[graphs, rows, None], own)
-        return torch.cat([best, own.expand(best.shape[0], -1, k - best.shape[2])], -1)
+        return torch.cat([best, own.expand(best.shape[0], -1, k - count)], -1)
 
-    return by_rows(tile, features, nodes if by_cosine or can_read(points) else nodes * width)
+    return by_rows(among_real_nodes, features, cost)
 
 
 def knn_graph(
@@ -51,27 +46,27 @@ def knn_graph(
     return from_choices(knn(features, k, metric, mask))
 
 
-def _in_whole_blocks(points: Tensor) -> Tensor:
-    """Zeros after the last node, up to a multiple of `_BLOCK` nodes.
+def _search(points: Tensor, k: int, metric: str, mask: Tensor | None) -> knn_on_host.Search:
+    """A search that reads no value, for GPUs and tracers."""
+    points = unit_rows(points) if metric == "cosine" else _rescaled(points)
+    columns = points.mT if metric == "cosine" else points.mT.contiguous()
+    index = torch.arange(points.shape[1], device=points.device)
+    # As in csrc/rules.h, NaN and infinity rank last, before the node itself and padding.
+    last = torch.finfo(points.dtype).min
 
-    A CPU's matrix product rounds left-over columns in another way, so equal nodes would not tie.
-    """
-    if not can_read(points) or points.shape[1] % _BLOCK == 0:
-        return points
-    return torch.nn.functional.pad(points, (0, 0, 0, -points.shape[1] % _BLOCK))
+    def search(graphs: slice, rows: slice) -> Tensor:
+        if metric == "cosine":
+            scores = exact_matmul(points[graphs, rows], columns[graphs])
+        else:  # from differences, since a matrix product would cancel far from the origin
+            scores = -(points[graphs, rows, :, None] - columns[graphs, None]).square().sum(2)
+        scores = scores.nan_to_num(last, last, last)
+        own = index[rows]
+        scores[:, index[: own.shape[0]], own] = scores.new_full((), -math.inf)
+        if mask is not None:
+            scores = scores.where(mask[graphs, None], -math.inf)
+        return _best(scores, index, k)
 
-
-def _minus_squared_distances(own: Tensor, columns: Tensor) -> Tensor:
-    """From differences, since a matrix product would cancel far from the origin."""
-    if not can_read(own):
-        return -(own[..., None] - columns[:, None]).square().sum(2)
-    # On a CPU, a feature at a time stays in the cache.
-    scores = own.new_zeros((*own.shape[:2], columns.shape[2]))
-    difference = torch.empty_like(scores)
-    for mine, theirs in zip(own.split(1, 2), columns.split(1, 1), strict=True):
-        torch.sub(mine, theirs, out=difference)
-        scores.addcmul_(difference, difference, value=-1)
-    return scores
+    return search
 
 
 def _rescaled(points: Tensor) -> Tensor:
@@ -83,35 +78,6 @@ def _rescaled(points: Tensor) -> Tensor:
 
 def _best(scores: Tensor, index: Tensor, k: int) -> Tensor:
     """Where the k highest scores of each row are, the lower index first among equals."""
-    if not can_read(scores) or k == scores.shape[-1]:
-        return _best_among_ties(scores, index, k)
-    # topk breaks ties as it likes, but few rows have any, and here it is free to look.
-    values, best = _topk(scores, index, k + 1)
-    tied = (values[..., 1:] == values[..., :-1]).any(-1)
-    best = best[..., :k].contiguous()
-    if tied.any():
-        best[tied] = _best_among_ties(scores[tied], index, k)
-    return best
-
-
-def _topk(scores: Tensor, index: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """``scores.topk(k)``. A long row is dealt into groups, and only the k best groups searched."""
-    nodes = scores.shape[-1]
-    size = math.isqrt(nodes // k + 1)
-    if size < 4:
-        return scores.topk(k)
-    groups = nodes // size
-    dealt = groups * size
-    maxima = scores[..., :dealt].unflatten(-1, (size, groups)).amax(-2)
-    best_groups = maxima.topk(k, sorted=False).indices
-    members = (best_groups[..., None, :] + index[:dealt:groups, None]).flatten(-2)
-    if dealt < nodes:
-        members = torch.cat([members, index[dealt:].expand(*members.shape[:-1], -1)], -1)
-    values, places = scores.gather(-1, members).topk(k)
-    return values, members.gather(-1, places)
-
-
-def _best_among_ties(scores: Tensor, index: Tensor, k: int) -> Tensor:
     # The view below fails under torch.jit.trace, and under the vmap of torch 2.11.
     if scores.dtype == torch.float64 or torch.jit.is_tracing() or in_function_transform():
         return scores.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()

@@ -4,21 +4,21 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import wide_dtype
-from slotfuse.reference.graph import degree_scale, identity, neighbour_sum, unpack
+from slotfuse.reference.graph import cast, degree_scale, identity, unpack, widened
+from slotfuse.reference.neighbours import less_neighbours
 from slotfuse.torch_internals import in_forward_mode
 
 
 def normalized_laplacian(adjacency: Tensor) -> Tensor:
-    weights = adjacency.to(wide_dtype(adjacency))
+    weights = widened(adjacency)
     scale = degree_scale(weights.sum(-1), weights.dtype)
-    return _subtracted_from_identity(scale[:, :, None] * weights, scale).to(adjacency.dtype)
+    return cast(_subtracted_from_identity(scale * weights, scale), adjacency.dtype)
 
 
 def graph_laplacian(bits: Tensor, degrees: Tensor, dtype: torch.dtype) -> Tensor:
-    scale = degree_scale(degrees, torch.promote_types(dtype, torch.float32))
-    rows = unpack(bits, bits.shape[1], scale.dtype).mul_(scale[:, :, None])
-    return _subtracted_from_identity(rows, scale).to(dtype)
+    scale = degree_scale(degrees, torch.float64 if dtype == torch.float64 else torch.float32)
+    rows = unpack(bits, bits.shape[1], scale.dtype).mul_(scale)
+    return cast(_subtracted_from_identity(rows, scale), dtype)
 
 
 def _subtracted_from_identity(rows: Tensor, scale: Tensor) -> Tensor:
@@ -26,13 +26,12 @@ def _subtracted_from_identity(rows: Tensor, scale: Tensor) -> Tensor:
     nodes = rows.shape[1]
     if not can_read(rows) or in_forward_mode():
         diagonal = identity(nodes, rows.device).to(rows.dtype)
-        return torch.addcmul(diagonal, rows, scale[:, None], value=-1)
+        return torch.addcmul(diagonal, rows, scale.mT, value=-1)
     diagonal = torch.eye(nodes, dtype=rows.dtype, device=rows.device)
     out = None if rows.requires_grad else rows
-    return torch.addcmul(diagonal, rows, -scale[:, None], out=out)
+    return torch.addcmul(diagonal, rows, (-scale).mT, out=out)
 
 
 def laplacian_apply(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
-    wide = x.to(wide_dtype(x))
-    scale = degree_scale(degrees, wide.dtype)[..., None]
-    return (wide - scale * neighbour_sum(bits, scale * wide)).to(x.dtype)
+    wide = widened(x)
+    return cast(less_neighbours(wide, bits, degree_scale(degrees, wide.dtype)), x.dtype)
