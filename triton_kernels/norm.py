@@ -34,19 +34,20 @@ from slotfuse.triton_kernels.launch import (
     ceil_div,
     launch,
     padded,
-    row_view,
     triton_dtype,
     view,
 )
 from slotfuse.triton_kernels.rms import (
     input_gradient,
     inverse_rms,
-    load_weight,
+    load_row_weight,
     range_factor,
     sums_in_range,
+    takes_short_vectors,
 )
 from slotfuse.triton_kernels.rows import (
     PERSISTENT_REGISTERS,
+    dense_rows,
     resident_programs,
     sum_partials,
     sum_rows,
@@ -113,7 +114,7 @@ def _sum_blocks(
         squares += tile * tile
         if d_y is not None:
             upstream = load_tile(d_y, rows, row + 1, cols, D).to(WIDE)
-            overlap += tile * upstream * load_weight(weight, cols, D, 1, WIDE)
+            overlap += tile * upstream * load_row_weight(weight, cols, D, 1, WIDE)
     return tl.sum(squares), tl.sum(overlap)
 
 
@@ -191,7 +192,7 @@ def _forward_kernel(
     index, pieces = _place(S)
     rows = index * S.rows + tl.arange(0, S.rows)
     tile = [_load_input(x, residual, dropout, rows, n_rows, cols, S.D, S.wide) for cols in pieces]
-    gain = [load_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]
+    gain = [load_row_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]
     if total_out is not None:
         for i in tl.static_range(S.pieces):
             store_tile(total_out, rows, n_rows, pieces[i], S.D, tile[i])
@@ -223,7 +224,7 @@ def _backward_kernel(
     S: tl.constexpr,
 ) -> None:
     walker, pieces = _place(S)
-    gain = [load_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]  # [R, C] each
+    gain = [load_row_weight(weight, cols, S.D, S.rows, S.wide) for cols in pieces]  # [R, C] each
     d_weight = [tl.zeros((S.rows, S.cols), S.wide) for cols in pieces]
     n_tiles = tl.cdiv(n_rows.to(tl.int64), S.rows)
     for index in tl.range(walker, n_tiles, n_walkers, num_stages=STAGES):
@@ -289,7 +290,8 @@ def _backward_tiles(width: int, bytes_read: int) -> NormTiles:
     share = 4 if pieces == 3 else 16 // pieces
     # Warps with rows of their own hide each other's loads. Those that share a row wait together.
     ahead = _PREFETCH_BYTES_PER_WARP // (pieces * share * 32 * bytes_read) if width > 1024 else 0
-    return NormTiles(parts, share, _warps(width, parts, share, fewest=8), 1 + min(ahead, 2))
+    fewest = 4 if takes_short_vectors(width) else 8  # those spread a row over all the warps
+    return NormTiles(parts, share, _warps(width, parts, share, fewest), 1 + min(ahead, 2))
 
 
 @cache
@@ -299,9 +301,8 @@ def _settings(
     """The rows of a tile of `block` columns, how many such tiles cover the width, and the rest."""
     cols = max(padded(block) // tiles.parts, 1)
     rows, pieces = max(tiles.warps * 32 * tiles.share // cols, 1), ceil_div(block, cols)
-    settings = NormSettings(
-        width, rows, cols, pieces, min(vector, tiles.share, cols), triton_dtype(wide)
-    )
+    vector = min(vector, tiles.share, cols)
+    settings = NormSettings(width, rows, cols, pieces, vector, triton_dtype(wide))
     return rows, ceil_div(width, pieces * cols), settings
 
 
@@ -319,7 +320,7 @@ def _sums_of_wide_rows(
         _row_sums_kernel,
         sums.shape[0],
         x.device,
-        (row_view(x), row_view(residual), view(weight), row_view(d_y)),
+        (dense_rows(x), dense_rows(residual), view(weight), dense_rows(d_y)),
         sums,
         dropout,
         eps,
@@ -351,12 +352,12 @@ def forward(
         _forward_kernel,
         ceil_div(n_rows, rows) * blocks,
         x.device,
-        row_view(x),
-        row_view(residual),
+        dense_rows(x),
+        dense_rows(residual),
         view(weight),
         _sums_of_wide_rows(x, residual, weight, None, eps, dropout) if blocks > 1 else None,
-        (y, width, 1),
-        None if total is None else (total, width, 1),
+        dense_rows(y),
+        dense_rows(total),
         scales,
         dropout,
         n_rows,
@@ -395,14 +396,14 @@ def backward(
         _backward_kernel,
         walkers * blocks,
         x.device,
-        row_view(x),
+        dense_rows(x),
         view(weight),
-        row_view(d_y),
-        row_view(d_stream),
+        dense_rows(d_y),
+        dense_rows(d_stream),
         _sums_of_wide_rows(x, None, weight, d_y, eps) if blocks > 1 else None,
         scales,
-        (d_x, width, 1),
-        None if d_x_copy is None else (d_x_copy, width, 1),
+        dense_rows(d_x),
+        dense_rows(d_x_copy),
         partials,
         dropout_of(seed, rate),
         n_rows,

@@ -65,6 +65,30 @@ def load_weight(
         return load_tile((weight[0], 0, weight[1]), tl.arange(0, ROWS), ROWS, cols, end).to(WIDE)
 
 
+@triton.constexpr_function
+def takes_short_vectors(width: int) -> bool:
+    """Whether a thread should take fewer than eight neighbours, as the rows are not aligned.
+
+    It would fetch them in several loads, which all touch the same sectors. Narrow rows put up with
+    that, because spreading them over more threads would make their sums dearer.
+    """
+    return width > 256 and width % 8 != 0
+
+
+@triton.jit
+def load_row_weight(
+    weight: tl.tuple | None,
+    cols: tl.tensor,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    """As `load_weight`, for whole rows. Triton lays them out as it does this best aligned load."""
+    if takes_short_vectors(D):
+        cols = tl.multiple_of(cols.to(tl.int64), D & -D)  # claim only the rows' own alignment
+    return load_weight(weight, cols, D, ROWS, WIDE)
+
+
 @triton.jit
 def _sum_pieces(x: tl.tuple, pull: tl.tuple | None) -> tl.tuple:
     """[R, 1] each: the row sums of `x^2` and, given `pull`, of `x pull`."""

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, view
+from slotfuse.triton_kernels.launch import View, ceil_div, launch, padded, row_view, view
 from slotfuse.triton_kernels.tiles import load_tile
 
 PERSISTENT_REGISTERS = 128
@@ -103,6 +103,13 @@ def dense_view(tensor: Tensor | None) -> View | None:
         return view(tensor)
     strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.ndim)]
     return tensor, strides[0], *map(tl.constexpr, strides[1:])
+
+
+def dense_rows(tensor: Tensor | None) -> View | None:
+    """As `row_view`, but the stride of rows without gaps is compiled in, as in `dense_view`."""
+    if tensor is None or not tensor.is_contiguous():
+        return row_view(tensor)
+    return tensor, tl.constexpr(tensor.shape[-1]), 1
 
 
 def vector_length(*outputs: Tensor | None) -> int:
