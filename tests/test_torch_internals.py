@@ -129,6 +129,13 @@ def test_has_hooks(kind, scope):
     assert not torch_internals.has_hooks(layer)
 
 
+def test_forward_hooks():
+    layer = nn.Identity()
+    layer.register_forward_hook(hook := lambda *_: "hooked")
+    assert torch_internals.forward_hooks(layer).popitem()[1] is hook
+    assert layer("plain") == "plain"
+
+
 def test_in_ddp_forward(group_of_one):
     layer, seen = nn.Linear(1, 1), []
     layer.register_forward_hook(lambda *_: seen.append(torch_internals.in_ddp_forward()))

@@ -141,6 +141,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """Its own forward hooks. Deleting an entry removes a hook whose handle nobody has kept."""
+    return module._forward_hooks
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether ``module.compile()`` has been called."""
     return module._compiled_call_impl is not None

@@ -1,6 +1,10 @@
 """The N-Transformer around models of transformers, and inside other libraries' wrappers."""
 
 import copy
+import pickle
+import subprocess
+import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -42,6 +46,45 @@ def test_a_freshly_wrapped_model_gives_the_logits_of_its_base(family, tokens):
     assert all(x.any() for x in gradients(base, out["loss"]).values())
     with pytest.raises(TypeError, match="wrap a Hugging Face model in HuggingFaceLM"):
         NTransformersModel(base, model.coupler, model.losses)(tokens)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "opt"])
+def test_a_used_model_pickles_and_needs_no_constructor_to_have_run(family, tokens):
+    from transformers.modeling_utils import _CAN_RECORD_REGISTRY
+
+    model = wrapped(family)
+    expected = trained(model, tokens)
+    saved = pickle.dumps(model)
+    with patch.dict(_CAN_RECORD_REGISTRY, clear=True):  # as in a fresh process
+        assert_all_close(trained(pickle.loads(saved), tokens), expected, 0)
+
+
+@pytest.mark.slow
+def test_a_whole_pickled_model_runs_in_a_fresh_process(tokens, tmp_path):
+    models = [wrapped("gpt2"), wrapped("llama"), wrapped("opt")]
+    expected = [model.lm(tokens) for model in models[1:]]  # the first is saved before any call
+    torch.save((models, tokens), tmp_path / "models.pt")
+    expected.insert(0, models[0].lm(tokens))
+    code = """
+import torch
+models, tokens = torch.load("models.pt", weights_only=False)
+for model in models:
+    model(tokens, targets=tokens).backward()
+    model.generate(tokens, 2)
+torch.save([model.lm(tokens) for model in models], "outputs.pt")
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    torch.testing.assert_close(torch.load(tmp_path / "outputs.pt"), expected)
+    torch.testing.assert_close([model.lm(tokens) for model in models], expected)
+
+
+def test_a_copy_keeps_the_hooks_of_the_user_and_gains_none(tokens):
+    lm, calls = wrapped("llama").lm, []
+    lm.model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    lm(tokens)
+    for each in copy.deepcopy(lm), lm:
+        assert len(each.model(tokens, output_hidden_states=True).hidden_states) == 2
+    assert len(calls) == 3
 
 
 def test_targets_train_every_weight_that_reaches_the_logits(tokens):

@@ -1,10 +1,15 @@
 """Language models in the form that `NTransformersModel` takes: tokens to ``(hidden, logits)``."""
 
+import copy
+import sys
+from typing import Any
+
 from torch import Tensor, nn
 
 from slotfuse.models.decoding import vocabulary_size
 from slotfuse.models.n_transformer.field import perceptron
 from slotfuse.nn.loading import Loadable
+from slotfuse.torch_internals import forward_hooks
 
 
 class HuggingFaceLM(Loadable):
@@ -27,6 +32,32 @@ class HuggingFaceLM(Loadable):
             input_ids=x, output_hidden_states=True, use_cache=False, return_dict=True
         )
         return output.hidden_states[-1], output.logits
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Drop the hooks that collect the hidden states, which are closures and do not pickle.
+
+        transformers installs them again at the next call.
+        """
+        for part in self.model.modules():
+            vars(part).pop("_output_capturing_hooks_installed", None)
+            hooks = forward_hooks(part)
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
+                    del hooks[key]
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Have transformers register the model's classes, or they return no hidden states.
+
+        It does so in the constructor of their base class, which unpickling skips.
+        """
+        super().__setstate__(state)
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            for part in self.model.modules():
+                if isinstance(part, modeling.PreTrainedModel):
+                    config = copy.deepcopy(part.config)
+                    config._attn_implementation = "eager"  # the saved one may not be installed
+                    modeling.PreTrainedModel.__init__(object.__new__(type(part)), config)
 
 
 class DummyDecoderOnlyLM(nn.Module):
