@@ -210,6 +210,15 @@ def test_pytorchs_decorators_are_told_apart():
     assert len({short_hash(fingerprint(cls, "forward")) for cls in classes}) == len(decorators)
 
 
+def test_pytorchs_decorators_hash_alike_in_every_release():
+    class Sample:
+        @torch.no_grad()
+        def forward(self):
+            return 1
+
+    assert short_hash(fingerprint(Sample, "forward")) == "48f1f8a4a9985295"
+
+
 def test_a_notebook_cell_is_read(monkeypatch):
     """IPython puts a cell in `linecache`, and compiles its statements one at a time."""
     cell, scope = SAMPLE.replace("Much of", "In a cell:"), {"__name__": __name__}

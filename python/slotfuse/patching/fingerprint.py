@@ -121,6 +121,8 @@ class _Search:
             held = closure_of(value).values()
             contexts = [type(item.__self__) for item in held if isinstance(item, MethodType)]
             wrapper = value.__code__.co_name if isinstance(value, FunctionType) else type(value)
+            if contexts and _package(value) == "torch":
+                wrapper = "decorate_context"  # newer releases name it after its context instead
             return self.describe([wrapper, contexts, value.__wrapped__])
         if callable(value) and hasattr(value, "__name__"):
             return f"{_package(value)}:{value.__name__}"
