@@ -69,7 +69,9 @@ def check_trains_under_ddp(model, tokens, **options):
 
 def fully_sharded(model, parts, param_dtype=None):
     """`model` under FSDP2, with each of `parts` sharded by itself. Call it in `world_of_one`."""
-    mesh, policy = init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(param_dtype)
+    # From torch 2.15, gradients are summed in float32 unless the policy says otherwise.
+    policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=param_dtype)
+    mesh = init_device_mesh("cpu", (1,))
     for module in *parts, model:
         fully_shard(module, mesh=mesh, mp_policy=policy)
     return model
