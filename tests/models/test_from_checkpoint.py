@@ -1,7 +1,9 @@
 """`from_checkpoint` on the authors' layouts and on the files of `slotfuse train`."""
 
+import io
 import json
 import os
+import pickle
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -277,6 +279,15 @@ def test_an_unusable_safetensors_file_gets_one_line(path):
     assert "damaged safetensors" in refusal(path)
 
 
+def torch_opens_unzipped_files():
+    """Torch 2.13 does so under ``weights_only=True``, and torch 2.16 refuses."""
+    torch.save(True, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+
+
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.filterwarnings("error")
@@ -290,9 +301,13 @@ def test_every_pickle_protocol_opens_and_runs_no_code(protocol, zipped, path):
     contents["notes"] = ["é" * 70000, b"\xff", {1, 2}, 2**70, "torch", [str(n) for n in range(300)]]
     options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
     torch.save(contents, path, **options)
-    assert_same_weights(CDMLanguageModelV2.from_checkpoint(path), model)
+    opens = zipped or torch_opens_unzipped_files()
+    if opens:
+        assert_same_weights(CDMLanguageModelV2.from_checkpoint(path), model)
+    else:
+        assert "old unzipped format" in refusal(path)
     torch.save({**contents, "extra": MakesAFolder()}, path, **options)
-    assert "mkdir, which is not safe to load" in refusal(path)
+    assert ("mkdir, which is not safe to load" if opens else "old unzipped") in refusal(path)
     assert not path.with_name("ran").exists()
 
 

@@ -17,6 +17,7 @@ from slotfuse.out_of_memory import is_out_of_memory
 _NEWER_PROTOCOLS = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
 # Before its zip format, torch.save wrote this many pickles and then the tensors' bytes.
 _PICKLES_IN_AN_UNZIPPED_FILE = 5
+_MARK_OF_AN_UNZIPPED_FILE = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 # Protocol 2 has no instructions for sets. No model reads one, so a list serves.
 _INSTEAD_OF = {"FRAME": b"", "EMPTY_SET": pickle.EMPTY_LIST, "ADDITEMS": pickle.APPENDS}
 
@@ -25,7 +26,8 @@ def read_contents(path: Path) -> Any:
     """What the file holds, on the CPU. A `ValueError` says why it cannot be read."""
     with path.open("rb") as file:
         # A safetensors file starts with the length of its header, which is JSON.
-        if file.read(9)[8:] == b"{":
+        start = file.read(32)
+        if start[8:9] == b"{":
             return _read_safetensors(path)
         try:
             return torch.load(_checked(file), map_location="cpu", weights_only=True)
@@ -37,6 +39,11 @@ def read_contents(path: Path) -> Any:
                 raise ValueError(
                     f"holds a pickled {foreign[1]}, which is not safe to load; "
                     "save tensors, numbers, strings, lists and dicts only"
+                ) from error
+            if _MARK_OF_AN_UNZIPPED_FILE in start and "zipfile format" in str(error):
+                raise ValueError(
+                    f"is in torch.save's old unzipped format, which torch {torch.__version__} "
+                    "cannot load safely; load it with torch 2.13 and save it again"
                 ) from error
             raise ValueError("is damaged, or is no file of torch.save or safetensors") from error
 
