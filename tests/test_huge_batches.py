@@ -23,7 +23,8 @@ def tiny_pair(case, device):
 
 def usual_pair(case, device):
     # With the usual vocabulary, a loss over that many tokens would take minutes.
-    sizes = {"D": 512, "V": 64} if case.is_loss else case.tiles[0]
+    sizes = case.tiles[0] | ({"V": 64} if case.is_loss else {})
+    sizes |= {"D": 512} if case.name == "linear_cross_entropy" else {}
     return case.inputs(device, torch.bfloat16, **sizes | PAIR)
 
 

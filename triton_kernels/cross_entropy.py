@@ -1,4 +1,4 @@
-"""Kernels for `linear_cross_entropy`. Its matrix products are in `slotfuse.logit_chunks`.
+"""Kernels for `logits_loss` and `linear_cross_entropy`, whose products are in `logit_chunks`.
 
 For a token with logits z and the target t::
 
@@ -58,6 +58,7 @@ def _score_kernel(
     targets: tl.tuple,
     losses_out: tl.tensor,
     d_logits_out: tl.tensor | None,
+    d_loss: tl.tensor | None,
     first_row: tl.tensor,
     ignore_index: tl.tensor,
     V: tl.constexpr,
@@ -67,7 +68,10 @@ def _score_kernel(
     LIFT: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """One program takes a token's loss, and its row's gradient, which may overwrite the logits."""
+    """One program takes a token's loss, and its row's gradient, which may overwrite the logits.
+
+    The gradient is multiplied by LIFT, or by `d_loss` if there is one.
+    """
     TILE: tl.constexpr = LANES * VECTOR
     LAST: tl.constexpr = (V - 1) // TILE * TILE  # tiles before this column need no mask
     token = first_row + tl.program_id(0).to(tl.int64)
@@ -100,7 +104,8 @@ def _score_kernel(
         tl.store(losses_out + token, tl.log(total) + (peak - picked))
 
         if d_logits_out is not None:
-            d_row, share = d_logits_out + row_start, LIFT / total
+            lift = tl.full((), LIFT, WIDE) if d_loss is None else tl.load(d_loss)
+            d_row, share = d_logits_out + row_start, lift / total
             tl.debug_barrier()  # every thread has read `picked`
             tl.store(d_row + LAST + cols, _exp(last - peak) * share, mask=LAST + cols < COLUMNS)
             # From the end, since what was read last is likeliest to be in the cache still.
@@ -108,7 +113,7 @@ def _score_kernel(
                 at = LAST - TILE - step + cols
                 tl.store(d_row + at, _exp(tl.load(row + at).to(WIDE) - peak) * share)
             tl.debug_barrier()  # the target's entry is written a second time, by another thread
-            tl.store(d_row + column, _exp(picked - peak) * share - LIFT)
+            tl.store(d_row + column, _exp(picked - peak) * share - lift)
 
 
 @triton.jit(do_not_specialize=["n_rows", "ignore_index"])
@@ -184,37 +189,83 @@ def forward(call: LossCall, loss: Tensor, factor: Tensor, gradients: LossGradien
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
     hidden, weight, bias, targets, ignore_index, mean, dtype = call
     targets = targets.reshape(-1)
-    tokens, (vocabulary, width), device = targets.numel(), weight.shape, hidden.device
+    tokens, (vocabulary, width) = targets.numel(), weight.shape
     columns, lift = logit_chunks.padded_vocabulary(weight, dtype), logit_chunks.lift(dtype)
-    losses, tiles = loss.new_empty(tokens), _score_tiles(columns * dtype.itemsize)
+    losses = loss.new_empty(tokens)
 
     def score(logits: Tensor, rows: slice) -> None:
-        launch(
-            _score_kernel,
-            logits.shape[0],
-            device,
-            logits,
-            view(targets),
-            losses,
-            logits if gradients.any_wanted else None,
-            rows.start,
-            ignore_index,
-            V=vocabulary,
-            COLUMNS=columns,
-            LANES=32 * tiles.warps * tiles.vectors,
-            VECTOR=_VECTOR_BYTES // dtype.itemsize,
-            LIFT=lift,
-            WIDE=triton_dtype(loss.dtype),
-            num_warps=tiles.warps,
-        )
+        d_logits = logits if gradients.any_wanted else None
+        _score(logits, targets, ignore_index, vocabulary, losses, d_logits, None, rows.start, lift)
 
     operand = _prepare(hidden, targets, ignore_index, dtype)
     chunks = _chunking(tokens, width, columns * dtype.itemsize).chunks
     logit_chunks.sweep(operand, weight, bias, gradients, chunks, score)
-    arguments = losses, view(targets), loss, factor, tokens, ignore_index
+    _total(losses, targets, ignore_index, loss, factor, mean, lift)
+
+
+def score_logits(
+    logits: Tensor, targets: Tensor, ignore_index: int, mean: bool, loss: Tensor, factor: Tensor
+) -> None:
+    """Fill `loss` with the loss of `logits`, and `factor` with each token's part in it."""
+    targets, losses = targets.reshape(-1), loss.new_empty(targets.numel())
+    _score(logits.contiguous(), targets, ignore_index, logits.shape[-1], losses)
+    _total(losses, targets, ignore_index, loss, factor, mean, 1.0)
+
+
+def differentiate_logits(
+    logits: Tensor, targets: Tensor, ignore_index: int, d_loss: Tensor, d_logits: Tensor
+) -> None:
+    """Fill `d_logits`, which is dense. `d_loss` is the gradient of each token's own loss."""
+    targets, losses = targets.reshape(-1), d_loss.new_empty(targets.numel())
+    _score(logits.contiguous(), targets, ignore_index, logits.shape[-1], losses, d_logits, d_loss)
+
+
+def _score(
+    logits: Tensor,
+    targets: Tensor,
+    ignore_index: int,
+    vocabulary: int,
+    losses: Tensor,
+    d_logits: Tensor | None = None,
+    d_loss: Tensor | None = None,
+    first_row: int = 0,
+    lift: float = 1.0,
+) -> None:
+    columns, itemsize = logits.shape[-1], logits.dtype.itemsize
+    tiles = _score_tiles(columns * itemsize)
     launch(
-        _total_kernel, 1, device, *arguments, MEAN=mean, LIFT=lift, TILE=_TOTAL_TILE, num_warps=16
+        _score_kernel,
+        logits.numel() // columns,
+        logits.device,
+        logits,
+        view(targets),
+        losses,
+        d_logits,
+        d_loss,
+        first_row,
+        ignore_index,
+        V=vocabulary,
+        COLUMNS=columns,
+        LANES=32 * tiles.warps * tiles.vectors,
+        VECTOR=_VECTOR_BYTES // itemsize,
+        LIFT=lift,
+        WIDE=triton_dtype(losses.dtype),
+        num_warps=tiles.warps,
     )
+
+
+def _total(
+    losses: Tensor,
+    targets: Tensor,
+    ignore_index: int,
+    loss: Tensor,
+    factor: Tensor,
+    mean: bool,
+    lift: float,
+) -> None:
+    arguments = losses, view(targets), loss, factor, len(losses), ignore_index
+    options = {"MEAN": mean, "LIFT": lift, "TILE": _TOTAL_TILE, "num_warps": 16}
+    launch(_total_kernel, 1, losses.device, *arguments, **options)
 
 
 def _prepare(hidden: Tensor, targets: Tensor, ignore_index: int, dtype: torch.dtype) -> Tensor:

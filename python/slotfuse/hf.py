@@ -21,10 +21,10 @@ from slotfuse import models
 from slotfuse.models.accumulation import Accumulates, Batch
 from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
-from slotfuse.nn.loss import cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX, right_padded
 from slotfuse.nn.terms import Counts, share_of
 from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.ops.logits_loss import logits_loss
 
 __all__ = ["SlotfuseConfig", "SlotfuseForCausalLM", "Trainer", "wrap"]
 
@@ -312,7 +312,7 @@ def _logits_of(output: Any) -> Tensor:
 def _evaluation_loss(logits: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
     if mask is not None:
         targets = targets.masked_fill(mask == 0, IGNORE_INDEX)
-    return cross_entropy(logits, targets)
+    return logits_loss(logits, targets)
 
 
 def _with_scored_labels(batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,16 +1,20 @@
-"""The case of `linear_cross_entropy`."""
+"""The cases of `linear_cross_entropy` and `logits_loss`."""
 
 import torch
 from torch import Tensor
 
 import slotfuse
+from slotfuse.ops.logits_loss import logits_loss
 from slotfuse.testing.case import Case, Inputs, randn
 
 
 def definition(
     hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, reduction: str
 ) -> Tensor:
-    logits = hidden @ weight.T + (0 if bias is None else bias)
+    return loss_of_logits(hidden @ weight.T + (0 if bias is None else bias), targets, reduction)
+
+
+def loss_of_logits(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
     scored = targets != -100
     picked = logits.gather(-1, targets.where(scored, 0).long()[..., None])[..., 0]
     total = (logits.logsumexp(-1) - picked)[scored].sum()
@@ -30,6 +34,11 @@ def make(
         "bias": randn(V) / 2 if biased else None,
         "reduction": reduction,
     }
+
+
+def make_logits(B: int = 2, T: int = 5, V: int = 37, reduction: str = "mean") -> Inputs:
+    targets = make(B, T, 1, V)["targets"]
+    return {"logits": 2 * randn(B, T, V), "targets": targets, "reduction": reduction}
 
 
 LINEAR_CROSS_ENTROPY = Case(
@@ -59,4 +68,22 @@ LINEAR_CROSS_ENTROPY = Case(
     probes=({"V": 5003, "T": 9}, {"V": 50257, "D": 16, "T": 3, "biased": False}),
     is_loss=True,
 )
-CASES = [LINEAR_CROSS_ENTROPY]
+LOGITS_LOSS = Case(
+    name="logits_loss",
+    op=logits_loss,
+    definition=loss_of_logits,
+    make=make_logits,
+    activations=("logits",),
+    batched=("logits", "targets"),
+    tiny={"T": 3, "V": 5},
+    awkward=({"V": 1}, {"T": 0}, {"V": 2048, "T": 3, "reduction": "sum"}, {"V": 50257, "T": 3}),
+    tiles=(
+        {"V": 50000, "T": 330, "reduction": "sum"},
+        {"V": 256, "T": 33},
+        {"V": 16001, "T": 33, "reduction": "sum"},
+        {"V": 262144, "T": 33, "reduction": "sum"},
+    ),
+    probes=({"V": 5003},),
+    is_loss=True,
+)
+CASES = [LINEAR_CROSS_ENTROPY, LOGITS_LOSS]

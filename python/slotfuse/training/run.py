@@ -14,7 +14,7 @@ from slotfuse.models.checkpoint import FORMAT_VERSION, Checkpoint
 from slotfuse.models.decoding import seeded
 from slotfuse.models.idle import freeze_idle_parameters
 from slotfuse.models.saving import Saveable
-from slotfuse.nn.loss import cross_entropy
+from slotfuse.ops.logits_loss import logits_loss
 from slotfuse.training import parallel
 from slotfuse.training.corpus import RAW_BYTES, Corpus
 from slotfuse.training.recipes import TrainingRecipe
@@ -92,7 +92,7 @@ class Run:
         with seeded(self.settings.seed, device), mixed_precision(device):
             for batch in windows.split(max(1, _SCORED_AT_ONCE // self.settings.seq_len)):
                 logits = self.recipe.logits(model, batch[:, :-1])
-                total += len(batch) * cross_entropy(logits, batch[:, 1:])
+                total += len(batch) * logits_loss(logits, batch[:, 1:])
         return total.item() / len(windows)
 
     @torch.no_grad()

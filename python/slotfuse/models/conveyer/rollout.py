@@ -25,9 +25,10 @@ from slotfuse.models.conveyer.network import (
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput
 from slotfuse.models.conveyer.tick import SlotTargets
 from slotfuse.models.idle import with_idle_parameters
-from slotfuse.nn.loss import cross_entropy, head_cross_entropy
+from slotfuse.nn.loss import head_cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX
 from slotfuse.nn.terms import Counts, LossTerms, checked_totals, share_of
+from slotfuse.ops.logits_loss import logits_loss
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.read_slots import slot_losses
 from slotfuse.reuse import reused
@@ -258,7 +259,7 @@ def _through_methods(
         probs = out.probs.to(wide_dtype(out.probs))
         log_probs = probs.clamp_min(torch.finfo(probs.dtype).tiny).log()
         losses.append(slot_losses(out.logits, probs, log_probs, *slot_targets))
-    return cross_entropy(logits, targets), losses
+    return logits_loss(logits, targets), losses
 
 
 def _slot_targets(

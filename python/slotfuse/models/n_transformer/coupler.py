@@ -125,8 +125,7 @@ class NTransformerCoupler(nn.Module):
 
         logged = {"syn": reading.syn, "conn": reading.conn}
         logged |= {name: state[name] for name in ("V", "a", "kappa")}
-        means = torch.stack(list(logged.values())).detach().mean(1)
-        logs = logs | dict(zip(logged, means.unbind(), strict=True))
+        logs = logs | _means(logged)
         if Q is not None and K is not None:
             with torch.no_grad():
                 scores = self.lca(Q, K, field, state["g"], positions=positions, u_dir=u_dir)
@@ -228,6 +227,16 @@ def where_rows(rows: Tensor, state: State, otherwise: State) -> State:
         name: x.where(rows.view(-1, *[1] * (x.dim() - 1)), otherwise[name])
         for name, x in state.items()
     }
+
+
+def _means(readings: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each one's mean over the batch. A stack of mixed dtypes would take a launch for each."""
+    means, wide = {}, wide_dtype(*readings.values())
+    for dtype in dict.fromkeys(x.dtype for x in readings.values()):
+        alike = {name: x.detach() for name, x in readings.items() if x.dtype == dtype}
+        stacked = torch.stack(list(alike.values()))
+        means |= dict(zip(alike, stacked.mean(1, dtype=wide).unbind(), strict=True))
+    return means
 
 
 def _takes_graphs(coupler: NTransformerCoupler) -> bool:

@@ -81,7 +81,8 @@ class PFIntegrationMeter(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """``syn, conn, kappa, broadcast``. `measured` gives the first two if they are known."""
         syn, conn = measured or (self.synchrony(F_t, A), self.connectivity(A))
-        kappa = self.score(torch.stack([syn, conn, V, a], -1).to(V.dtype)).squeeze(-1).sigmoid()
+        inputs = torch.stack([x.to(V.dtype) for x in (syn, conn, V, a)], -1)
+        kappa = self.score(inputs).squeeze(-1).sigmoid()
         return syn, conn, kappa, (kappa >= self.kappa_thresh).float()
 
 

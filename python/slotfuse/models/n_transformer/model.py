@@ -22,10 +22,10 @@ from slotfuse.models.n_transformer.losses import PFLosses, loss_of_each_row
 from slotfuse.models.saving import Saveable
 from slotfuse.models.small_transformer import SmallTransformer, SmallTransformerConfig
 from slotfuse.nn.fusion import is_plain, is_watched
-from slotfuse.nn.loss import cross_entropy
 from slotfuse.nn.padding import IGNORE_INDEX, PaddedBatch, right_padded
 from slotfuse.nn.terms import Counts, LossTerms, checked_totals, share_of
 from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.ops.logits_loss import logits_loss
 
 
 class NTransformersModel(Generates, Saveable, Accumulates):
@@ -137,7 +137,7 @@ class NTransformersModel(Generates, Saveable, Accumulates):
         if batch.targets is None:
             return {"logits": batch.restore(logits)}
 
-        loss_llm = with_idle_parameters(cross_entropy(logits, batch.targets), coupler.parameters())
+        loss_llm = with_idle_parameters(logits_loss(logits, batch.targets), coupler.parameters())
         pull = coupler.adapter_out(_last_tokens(hidden, lengths, 1)[:, 0]).mean(1)
         loss_pf = _field_loss(self.losses, pull, coupled, lengths > 0)
         counts = _counts(batch) if return_terms or totals is not None else {}
