@@ -123,4 +123,9 @@ def fuse(*layers: nn.Linear) -> Projection:
     """
     if all(is_plain(layer) for layer in layers):
         return pack_modules([layers])[0]
+    return in_turn(*layers)
+
+
+def in_turn(*layers: nn.Linear) -> Projection:
+    """The `layers` of one input, each called as a module."""
     return lambda x: [layer(x) for layer in layers]

@@ -1,5 +1,6 @@
 """`prefix_attention`: rotary self-attention of some tokens behind the keys of earlier ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,8 +78,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradients(ctx: Any, d_out: Tensor, d_log_sums: None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     _, _, _, keys, values, *_ = saved
-    d_prefix = returned = [None, None]
-    if any(ctx.needs_input_grad[3:5]):
+    returned: Sequence[Tensor | None] = [None, None]
+    d_prefix = returned
+    if any(ctx.needs_input_grad[3:5]) and not any(ctx.sums) and holds_data(keys):
+        d_prefix = returned = keys.new_zeros(2, *keys.shape).unbind()  # in one launch
+    elif any(ctx.needs_input_grad[3:5]):
         pairs = zip((keys, values), ctx.sums, strict=True)
         d_prefix = [x.new_zeros(x.shape) if sum_ is None else sum_.total(x) for x, sum_ in pairs]
         returned = [d if sum_ is None else None for d, sum_ in zip(d_prefix, ctx.sums, strict=True)]

@@ -45,7 +45,9 @@ class _StackWeights(torch.autograd.Function):
     def forward(
         ctx: Any, layers: int, dtype: torch.dtype, scales: Tensor | None, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(scales, *weights)
+        # Without scales no value is needed, so any number of backward passes can come through.
+        ctx.unread = (None, *weights) if scales is None else None
+        ctx.save_for_backward(*(() if scales is None else (scales, *weights)))
         return tuple(_forward(list(weights), scales, layers, dtype))
 
     @staticmethod
@@ -55,7 +57,7 @@ class _StackWeights(torch.autograd.Function):
                 "stack_weights: the kernel has no second derivative; "
                 "run the forward pass under slotfuse.use_backend('reference')"
             )
-        scales, *weights = ctx.saved_tensors
+        scales, *weights = ctx.unread or ctx.saved_tensors
         d_weights, d_scales = _backward(weights, scales, list(d_stacks))
         return None, None, None if scales is None else d_scales, *d_weights.unbind()
 

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from slotfuse.models.conveyer.attention import KeysValues, Placement, swap_layout
 from slotfuse.models.conveyer.config import ConveyerConfig, check_config
 from slotfuse.models.conveyer.layers import NORM_EPS, ConveyerAttention, ConveyerBlock
-from slotfuse.models.conveyer.prepared_block import PreparedBlock, prepare_blocks
+from slotfuse.models.conveyer.prepared_block import prepare_blocks, prepare_for_one_pass
 from slotfuse.models.conveyer.rotary import RotaryEmbedding
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PendingShift, PrefixKVCache
 from slotfuse.models.conveyer.tick import PreparedModel
+from slotfuse.nn.autocast_cache import AutocastCache
 from slotfuse.nn.fusion import is_plain, runs_as
 from slotfuse.nn.loading import Loadable
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import Stream
-from slotfuse.nn.projections import PackedLinear, Projection, fuse
+from slotfuse.nn.projections import PackedLinear, Projection, fuse, in_turn
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift
 from slotfuse.precision import product_dtype, wide_dtype
@@ -240,14 +241,18 @@ def prepare(model: ConveyerNetwork, *, packed: bool) -> PreparedModel:
     recomputes = model.training and model.cfg.grad_checkpointing
 
     def projection(*layers: nn.Linear) -> Projection:
-        fused = fuse(*layers) if packed else lambda x: [layer(x) for layer in layers]
+        fused = fuse(*layers) if packed else in_turn(*layers)
         return fused.reused(recomputes) if isinstance(fused, PackedLinear) else fused
 
     model.move_tables(model.m_init.device)
     embedding = model.tok_emb.weight
-    blocks = [PreparedBlock(block, None) for block in model.blocks]
+    if packed:
+        blocks = prepare_blocks(list(model.blocks), recomputes)
+    else:
+        cache = AutocastCache.of(embedding)
+        blocks = [prepare_for_one_pass(block, cache, recomputes) for block in model.blocks]
     return PreparedModel(
-        blocks=prepare_blocks(list(model.blocks), recomputes) if packed else blocks,
+        blocks=blocks,
         final_norm=model.final_norm,
         lm_head=projection(model.lm_head),
         slot_heads=projection(model.thought_cand, model.thought_gate, model.shift_head),

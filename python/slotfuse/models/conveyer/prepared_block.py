@@ -1,4 +1,4 @@
-"""Blocks whose weights are packed and cast once, for a loss or a generation of many ticks."""
+"""Blocks that are ready to run, best with weights that are packed and cast once for many ticks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,27 +16,30 @@ from slotfuse.models.conveyer.attention import (
     swap_layout,
 )
 from slotfuse.models.conveyer.layers import ConveyerBlock
+from slotfuse.nn.autocast_cache import AutocastCache
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.pre_norm import Stream, add_dropped
-from slotfuse.nn.projections import PackedLinear, are_alike, pack_modules
+from slotfuse.nn.projections import PackedLinear, Projection, are_alike, in_turn, pack_modules
+from slotfuse.torch_internals import is_compiled
 
 
 class BlockWeights(NamedTuple):
-    """A block's four products. The two that follow a norm include that norm's weight."""
+    """A block's four products."""
 
-    qkv: PackedLinear
-    proj: PackedLinear
-    gate_and_up: PackedLinear
-    down: PackedLinear
+    qkv: Projection
+    proj: Projection
+    gate_and_up: Projection
+    down: Projection
 
 
 @dataclass
 class PreparedBlock:
-    """Runs `block` on its packed `weights`, or calls it if there are none."""
+    """Runs `block` on its `weights`, or calls it if there are none."""
 
     block: Any
     weights: BlockWeights | None
+    includes_norms: bool = False  # whether the products that follow a norm include its weight
 
     def forward(
         self, stream: Stream, at: Placement, prefix: Prefix
@@ -46,9 +49,10 @@ class PreparedBlock:
         if weights is None:
             return self._call_module(stream.total(), at, prefix)
         dropout = block.attn.dropout if block.attn.training else 0.0
-        h, x = stream.rms_norm(None, block.norm1.eps)
+        gains = (None, None) if self.includes_norms else (block.norm1.weight, block.norm2.weight)
+        h, x = stream.rms_norm(gains[0], block.norm1.eps)
         attended, own = self_attention(weights.qkv(h)[0], block.attn.n_heads, dropout, at, prefix)
-        h, x = Stream(x, weights.proj(attended)[0]).rms_norm(None, block.norm2.eps)
+        h, x = Stream(x, weights.proj(attended)[0]).rms_norm(gains[1], block.norm2.eps)
         update = GatedFeedForward(weights.gate_and_up, weights.down)(h)
         return add_dropped(x, block.ffn.drop, update), own
 
@@ -113,6 +117,18 @@ def prepare_blocks(blocks: Sequence[Any], saves_memory: bool) -> list[PreparedBl
         packed([[b.ffn.w_down] for b in blocks]),
     )
     return [
-        PreparedBlock(block, BlockWeights(*weights))
+        PreparedBlock(block, BlockWeights(*weights), includes_norms=True)
         for block, *weights in zip(blocks, *products, strict=True)
     ]
+
+
+def prepare_for_one_pass(
+    block: Any, cache: AutocastCache | None, saves_memory: bool
+) -> PreparedBlock:
+    """A block for a call of one of the author's methods, which copies no weight for itself."""
+    if not is_plain(block, ConveyerBlock) or is_compiled(block):
+        return PreparedBlock(block, None)
+    attention, ffn = block.attn, block.ffn
+    groups = [attention.qkv], [attention.proj], [ffn.w_gate, ffn.w_up], [ffn.w_down]
+    products = [(cache and cache.packed(x, saves_memory)) or in_turn(*x) for x in groups]
+    return PreparedBlock(block, BlockWeights(*products))
