@@ -73,6 +73,35 @@ def test_accelerate_trains_it_and_gives_it_back_fused():
     assert all(block.weights for block in prepare(model, packed=True).blocks)
 
 
+@pytest.mark.parametrize("route", ["cpu_offload", "disk_offload", "dispatch_model"])
+def test_an_offloaded_model_generates_and_scores_as_before(route, tmp_path):
+    import accelerate
+
+    model, (tokens, targets) = small_conveyer(), batch()
+
+    @torch.no_grad()
+    def results():
+        torch.manual_seed(5)
+        belt = model.init_empty_belt(2, 3, tokens.device)
+        return {
+            "text": model.generate(tokens[:, :4], 5, seed=0),
+            "logits": model(tokens),
+            "loss": model(tokens, targets, rollout=SHORT),
+            "tick": model.forward_belt(belt, model.prefill_prefix(tokens[:, :3])).e_soft,
+        }
+
+    expected, cpu = results(), torch.device("cpu")
+    if route == "cpu_offload":
+        accelerate.cpu_offload(model, cpu)
+    elif route == "disk_offload":
+        accelerate.disk_offload(model, tmp_path, cpu)
+    else:
+        places = {"": "cpu", "slot_emb": "disk", "blocks.1": "disk"}
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    torch.testing.assert_close(results(), expected)
+    assert model.slot_emb.weight.is_meta
+
+
 def test_a_peft_model_equals_its_merged_weights():
     from peft import LoraConfig, get_peft_model
 

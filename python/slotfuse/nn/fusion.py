@@ -68,6 +68,19 @@ def can_capture(model: nn.Module) -> bool:
     )
 
 
+def own_weight(module: nn.Module, name: str = "weight") -> Tensor:
+    """A parameter that is read outside a call of `module`, also if accelerate has offloaded it."""
+    weight = getattr(module, name)
+    hook = getattr(module, "_hf_hook", None) if weight.is_meta else None
+    if hook is None:
+        return weight
+    hook.pre_forward(module)
+    try:
+        return getattr(module, name)
+    finally:
+        hook.post_forward(module, None)
+
+
 def _keeps_methods(module: nn.Module, kind: type[nn.Module]) -> bool:
     return all(runs_as(module, kind, name) for name in getattr(kind, "fused_methods", ()))
 

@@ -123,9 +123,11 @@ def fuse(*layers: nn.Linear) -> Projection:
     """
     if all(is_plain(layer) for layer in layers):
         return pack_modules([layers])[0]
-    return in_turn(*layers)
+    return lambda x: [layer(x) for layer in layers]
 
 
-def in_turn(*layers: nn.Linear) -> Projection:
-    """The `layers` of one input, each called as a module."""
+def uncopied(*layers: nn.Linear) -> Projection:
+    """As `fuse`, but in a product for each layer, which suits too few calls to repay a copy."""
+    if all(is_plain(layer) for layer in layers):
+        return lambda x: [linear(x, layer.weight, layer.bias) for layer in layers]
     return lambda x: [layer(x) for layer in layers]

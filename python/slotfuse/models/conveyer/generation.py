@@ -72,7 +72,9 @@ class FusedDecoder(BeltDecoder):
         batch, slots, cfg = len(text), len(self.offsets), model.cfg
         # How far the committed token and each slot stand from the end of the prefix.
         ahead = F.pad(self.offsets + 1, (1, 0))
-        self.prepared, self.ahead = workspace.hold((prepare(model, packed=True), ahead))
+        # A tick has enough rows for a CPU to gain nothing from a copy, unless that saves casts.
+        packs = workspace.capture or not text.tokens.is_cpu or torch.is_autocast_enabled("cpu")
+        self.prepared, self.ahead = workspace.hold((prepare(model, packed=packs), ahead))
         self.in_place = all(block.weights is not None for block in self.prepared.blocks)
 
         self.means = torch.stack(model.spawn_raw_dough(1, 1, text.device, deterministic=True))
@@ -121,7 +123,7 @@ class FusedDecoder(BeltDecoder):
         """Make room for a context of `length`. All layers' heads lie side by side in one cache."""
         model, buffer, heads = self.model, self.workspace.buffer, self.model.cfg.n_heads
         shape = capacity_for(length, self.window), len(model.blocks) * heads, model.d_model // heads
-        self.cache = buffer("cache", (2, len(self.text), *shape), product_dtype(model.m_init))
+        self.cache = buffer("cache", (2, len(self.text), *shape), product_dtype(self.means))
         capacity, device = self.cache.shape[2], self.text.device
         positions = torch.arange(capacity + int(self.ahead.max()), device=device)
         phases = torch.stack(model.rope.get_cos_sin(positions))

@@ -15,11 +15,11 @@ from slotfuse.models.conveyer.rotary import RotaryEmbedding
 from slotfuse.models.conveyer.state import BeltState, BeltStepOutput, PendingShift, PrefixKVCache
 from slotfuse.models.conveyer.tick import PreparedModel
 from slotfuse.nn.autocast_cache import AutocastCache
-from slotfuse.nn.fusion import is_plain, runs_as
+from slotfuse.nn.fusion import is_plain, own_weight, runs_as
 from slotfuse.nn.loading import Loadable
 from slotfuse.nn.norm import RMSNorm
 from slotfuse.nn.pre_norm import Stream
-from slotfuse.nn.projections import PackedLinear, Projection, fuse, in_turn
+from slotfuse.nn.projections import PackedLinear, Projection, fuse, uncopied
 from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.belt import belt_shift
 from slotfuse.precision import product_dtype, wide_dtype
@@ -110,7 +110,7 @@ class ConveyerNetwork(Loadable):
 
     def get_slot_target_offsets(self, active_slots: int | None = None) -> Tensor:
         """How far ahead of the tick each slot's token lies."""
-        self.move_tables(self.m_init.device)
+        self.move_tables(own_weight(self, "m_init").device)
         return self.target_offsets[: _slot_count(self, active_slots)]
 
     def init_prefix_cache(
@@ -163,10 +163,10 @@ class ConveyerNetwork(Loadable):
     ) -> tuple[Tensor, Tensor]:
         """New slots on the model's device: the mean embedding and `m_init`, each with noise."""
         # The backward pass of `mean` would fill a tensor of the embedding's size.
-        embedding = self.tok_emb.weight
+        embedding = own_weight(self.tok_emb)
         mean = embedding.sum(0, dtype=wide_dtype(embedding)) / embedding.shape[0]
         e = mean.to(embedding.dtype).expand(batch_size, num_slots, -1)
-        return add_spawn_noise(self.cfg, e, self.m_init.expand_as(e), deterministic)
+        return add_spawn_noise(self.cfg, e, own_weight(self, "m_init").expand_as(e), deterministic)
 
     def init_empty_belt(
         self, batch_size: int, tick: int, device: torch.device, deterministic: bool = False
@@ -241,11 +241,11 @@ def prepare(model: ConveyerNetwork, *, packed: bool) -> PreparedModel:
     recomputes = model.training and model.cfg.grad_checkpointing
 
     def projection(*layers: nn.Linear) -> Projection:
-        fused = fuse(*layers) if packed else in_turn(*layers)
+        fused = fuse(*layers) if packed else uncopied(*layers)
         return fused.reused(recomputes) if isinstance(fused, PackedLinear) else fused
 
-    model.move_tables(model.m_init.device)
-    embedding = model.tok_emb.weight
+    embedding = own_weight(model.tok_emb)
+    model.move_tables(embedding.device)
     if packed:
         blocks = prepare_blocks(list(model.blocks), recomputes)
     else:
@@ -285,7 +285,7 @@ def _attends_as_ours(block: nn.Module) -> bool:
 
 def embed_committed(model: ConveyerNetwork, tokens: Tensor) -> Tensor:
     """The blocks' input for committed tokens, which count as standing in slot 0."""
-    return model.dough_norm(model.tok_emb(tokens) + model.slot_emb.weight[0])
+    return model.dough_norm(model.tok_emb(tokens) + own_weight(model.slot_emb)[0])
 
 
 def causal_pass(

@@ -20,7 +20,7 @@ from slotfuse.nn.autocast_cache import AutocastCache
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.pre_norm import Stream, add_dropped
-from slotfuse.nn.projections import PackedLinear, Projection, are_alike, in_turn, pack_modules
+from slotfuse.nn.projections import PackedLinear, Projection, are_alike, pack_modules, uncopied
 from slotfuse.torch_internals import is_compiled
 
 
@@ -130,5 +130,5 @@ def prepare_for_one_pass(
         return PreparedBlock(block, None)
     attention, ffn = block.attn, block.ffn
     groups = [attention.qkv], [attention.proj], [ffn.w_gate, ffn.w_up], [ffn.w_down]
-    products = [(cache and cache.packed(x, saves_memory)) or in_turn(*x) for x in groups]
+    products = [(cache and cache.packed(x, saves_memory)) or uncopied(*x) for x in groups]
     return PreparedBlock(block, BlockWeights(*products))
