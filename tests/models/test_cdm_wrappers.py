@@ -98,7 +98,7 @@ def test_peft_lora_stays_slot_free_and_cached():
         text = model.generate(tokens, 4, temperature=0)
     assert torch.equal(text, merged.generate(tokens, 4, temperature=0))
     embedded = [shape[1] for op, shape in run.seen if op is torch.ops.aten.embedding.default]
-    assert embedded == [6, 1, 1, 1, 1]
+    assert embedded == [7, 1, 1, 1]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -4,15 +4,17 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from parity import LoRA
 from replaying import replaying
-from serving_samples import cdm, conveyer, logits_of, tokens
+from serving_samples import MODELS, cdm, conveyer, logits_of, tokens
 from torch import nn
 
 from slotfuse.models import decoding
+from slotfuse.nn import projections
 from slotfuse.testing import assert_close
 
 
@@ -169,9 +171,21 @@ def test_it_is_freed_without_the_garbage_collector(build, graphs, device, end):
 
 def test_only_a_few_workspaces_are_kept():
     model = cdm()
-    for batch in range(1, 8):
-        model.generate(tokens(batch, 1), 1)
+    model.generate(tokens(1, 1), 1)
+    assert model not in decoding.workspace._idle  # none where nothing can be captured
+    with replaying():
+        for batch in range(1, 8):
+            model.generate(tokens(batch, 1), 1)
     assert len(decoding.workspace._idle[model]) == decoding.workspace.MAX_IDLE
+
+
+@pytest.mark.parametrize(("name", "max_new"), [("cdm", 1), ("cdm", 2), ("conveyer", 5)])
+def test_a_cpu_copies_no_weights_where_that_would_not_pay(name, max_new):
+    model, prompts = MODELS[name](), tokens(2, 5)
+    with replaying():
+        expected = logits_of(model, prompts, max_new)
+    with mock.patch.object(projections, "stack_weights", side_effect=AssertionError):
+        torch.testing.assert_close(logits_of(model, prompts, max_new), expected)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from slotfuse.nn.cache import KVCache
 from slotfuse.nn.documents import attend_documents, check_documents, document_positions
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.loading import Loadable
-from slotfuse.nn.projections import fuse
+from slotfuse.nn.projections import fuse, uncopied
 from slotfuse.nn.rotary import rotary_phases
 from slotfuse.ops.rope import rope
 
@@ -97,7 +97,8 @@ class CausalSelfAttention(GroupedHeads):
         self, x: Tensor, *, cu_seqlens: Tensor | None = None, state: LayerState | None = None
     ) -> Tensor:
         """``[B, T, d_model]`` to the same."""
-        q, k, v = fuse(self.q_proj, self.k_proj, self.v_proj)(x)
+        project = uncopied if state is not None and x.is_cpu else fuse
+        q, k, v = project(self.q_proj, self.k_proj, self.v_proj)(x)
         return self.o_proj(self.mix(q, k, v, cu_seqlens, state))
 
     def forward_cached(

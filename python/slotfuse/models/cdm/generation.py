@@ -10,7 +10,7 @@ from slotfuse.models.cdm.attention import LayerState
 from slotfuse.models.cdm.block import can_use_cache
 from slotfuse.models.cdm.decode_block import DecodeBlock, can_decode
 from slotfuse.models.cdm.network import CDMNetwork
-from slotfuse.models.cdm.prepared import prepare
+from slotfuse.models.cdm.prepared import PreparedBlock, prepare, unprepared
 from slotfuse.models.decoding import Decoder, Text, Workspace
 from slotfuse.nn.cache import KVCache, capacity_for
 from slotfuse.nn.fusion import is_watched
@@ -20,6 +20,9 @@ from slotfuse.precision import product_dtype
 
 Step = tuple[Tensor, list[Tensor]]
 """The logits, ``[B, V]``, and each block's gates, ``[B, T, K]``."""
+
+# On two cores, preparing the default model takes 16 ms, and saves 7 ms on each later token.
+_TOKENS_THAT_REPAY_PREPARING = 3
 
 
 class _Remembered(NamedTuple):
@@ -40,6 +43,7 @@ class CDMDecoder(Decoder):
         self.model, self.text, self.call_model = model, text, call_model
         self.max_len = model.cfg.max_len
         self.gates: list[Tensor] | None = None
+        self.first_step: Step | None = None  # if the pass over the prompts has taken it
 
     def record_gates(self) -> list[Tensor]:
         """A list to which each step will add the first row's gates, ``[n_layers, K]``."""
@@ -55,9 +59,7 @@ class CDMDecoder(Decoder):
             and not (self.call_model or self.hooked)
             and all(can_use_cache(block, length) for block in blocks)
         )
-        # Preparing them all at once saves a GPU launches, and costs a CPU fresh memory.
-        groups = [blocks] if workspace.capture else [[block] for block in blocks]
-        prepared = [layer for group in groups for layer in prepare(group)] if self.cached else []
+        prepared = self._prepared(blocks) if self.cached else []
         self.blocks, self.head = workspace.hold((prepared, fuse(model.head)))
         if self.cached:
             self.fused = all(map(can_decode, self.blocks))
@@ -70,6 +72,10 @@ class CDMDecoder(Decoder):
         self.cached &= text.end <= self.max_len
         if not self.cached:
             return self._whole_pass()
+        if self.first_step is not None:
+            (logits, gates), self.first_step = self.first_step, None
+            self._record(gates, -1)
+            return logits
         if text.end > self.caches[0].keys.shape[1]:
             self._reserve()
             self._bind_blocks()
@@ -86,6 +92,13 @@ class CDMDecoder(Decoder):
         lengths = [length - 1 for length in self.text.true_lengths()]
         caches = [torch.stack(cache.first(max(lengths))) for cache in self.caches]
         return _Remembered(lengths, caches, [slots.clone() for slots in self.slots])
+
+    def _prepared(self, blocks: list[Any]) -> list[PreparedBlock]:
+        if self.workspace.capture:  # all at once saves a GPU launches, and costs a CPU fresh memory
+            return prepare(blocks)
+        if self.text.tokens.is_cpu and self.text.max_new < _TOKENS_THAT_REPAY_PREPARING:
+            return [unprepared(block) for block in blocks]
+        return [prepare([block])[0] for block in blocks]
 
     def _reserve(self) -> list[Tensor]:
         """Make room in the caches for the text so far."""
@@ -122,9 +135,14 @@ class CDMDecoder(Decoder):
         return self.max_len if self.workspace.capture and not self.fused else length
 
     def _encode_prompts(self, known: list[int]) -> None:
-        """Each row's last token is left to the first step, so that all steps are alike."""
+        """Rows that gain equally many tokens take their first step in this pass, unless it is
+        captured. Otherwise each row's last token is left to that step."""
         text = self.text
-        count = max(length - 1 - n for length, n in zip(text.lengths(), known, strict=True))
+        counts = {length - n for length, n in zip(text.lengths(), known, strict=True)}
+        takes_step = len(counts) == 1 and max(counts) > 1 and not self.workspace.capture
+        count = max(counts) if takes_step else max(counts) - 1
+        if takes_step:
+            self.positions += 1
         if count == 0:
             return
         positions = text.column(known) + torch.arange(count, device=text.device)
@@ -133,7 +151,10 @@ class CDMDecoder(Decoder):
         positions = torch.minimum(positions, self.positions)
         caches = [cache.first(text.end) for cache in self.caches]
         mask = caches[0].mask(positions) if any(known) else None
-        self._run_blocks(text.read(known, count), caches, positions, mask, padding)
+        stream, gates = self._run_blocks(text.read(known, count), caches, positions, mask, padding)
+        if takes_step:
+            hidden = normalize(self.model.norm, stream.total()[:, -1:])
+            self.first_step = self.head(hidden)[0][:, 0], gates
 
     def _run_blocks(
         self, tokens: Tensor, caches: Sequence[KVCache], *where: Any

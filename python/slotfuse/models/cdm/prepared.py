@@ -14,7 +14,7 @@ from slotfuse.models.cdm.memory import Routing, SlotCrossAttention, SlotGates, S
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.fusion import is_plain, is_watched, runs_as
 from slotfuse.nn.pre_norm import Stream, add_dropped, dropout_seeds, normalize
-from slotfuse.nn.projections import are_alike, pack_modules
+from slotfuse.nn.projections import are_alike, pack_modules, uncopied
 from slotfuse.ops.gated_slot_attention import gated_slot_attention
 from slotfuse.precision import wide_dtype
 from slotfuse.reuse import linear
@@ -118,6 +118,15 @@ def prepare(blocks: Sequence[Any], sequences: int = 1) -> list[PreparedBlock]:
         PreparedBlock(block, folded[i], GatedFeedForward(gate_and_up[i], down[i]))
         for i, block in enumerate(blocks)
     ]
+
+
+def unprepared(block: Any) -> PreparedBlock:
+    """A block that `can_skip_slots`, on its weights as they are."""
+    ffn = block.ffn
+    if not is_plain(ffn, FFN):
+        return PreparedBlock(block, None, None)
+    feed_forward = GatedFeedForward(uncopied(ffn.gate, ffn.up), uncopied(ffn.down))
+    return PreparedBlock(block, None, feed_forward)
 
 
 def can_skip_slots(block: Any) -> bool:

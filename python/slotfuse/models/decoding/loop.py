@@ -142,10 +142,9 @@ class Generation:
                 cache.store(text.rows())
             return
         with modes.entered():
-            described = description(model)
-            conditions = cache and (described, modes.key, checksums(model))
+            conditions = cache and (description(model), modes.key, checksums(model))
         call = len(text), modes.key, self.decoder.variant
-        with borrowed(model, described, call, text.device, modes.capture) as workspace:
+        with borrowed(model, call, text.device, modes.capture) as workspace:
             # While it stands in for the global generator, its state is there.
             workspace.generator = self.generator if self._stand_in is None else None
             with modes.entered(), as_global(self._stand_in):

@@ -106,10 +106,13 @@ class Workspace:
 
 @contextmanager
 def borrowed(
-    model: nn.Module, described: Hashable, call: Hashable, device: torch.device, capture: bool
+    model: nn.Module, call: Hashable, device: torch.device, capture: bool
 ) -> Iterator[Workspace]:
     """A workspace that no one else is using. One that an error has interrupted is not kept."""
-    call = call, device, capture
+    if device.type not in GRAPH_DEVICES:  # making one takes less time than finding one
+        yield Workspace(None, None, device, capture)
+        return
+    described, call = description(model), (call, device, capture)
     with _idle_lock:
         idle = _idle.setdefault(model, [])
         idle[:] = [each for each in idle if each.made_for[0] == described]
