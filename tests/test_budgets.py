@@ -2,12 +2,14 @@
 
 from math import inf
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from bench.counting.gpu import counting_as_on_a_gpu
 from bench.counting.works import count
+from bench.workloads.model import Model
 from slotfuse import gated_slot_attention
 
 GB = 1e9
@@ -23,9 +25,12 @@ class Budget(NamedTuple):
 
 BUDGETS = [
     Budget("cdm-training", {}, launches=450, moved=16 * GB),
-    Budget("cdm-training", {"contender": "patched"}, launches=450),  # its caller keeps the logits
+    # The patched models run in their authors' loops, whose own losses are part of the count.
+    Budget("cdm-training", {"contender": "patched"}, launches=450, moved=26.5 * GB, peak=5.5 * GB),
     Budget("cdm-training", {"optimizer": True}, peak=2.5 * GB),
     Budget("conveyer-training", {}, launches=3600, moved=30 * GB, peak=3 * GB),
+    Budget("conveyer-training", {"contender": "patched"}, 6850, moved=45 * GB, peak=4.4 * GB),
+    Budget("conveyer-training", {"contender": "patched", "dtype": "float32"}, launches=8100),
     Budget("cdm-token", {}, launches=80),
     Budget("cdm-token", {"sampled": True}, launches=80),
     Budget("cdm-token", {"contender": "patched"}, launches=80),
@@ -33,8 +38,9 @@ BUDGETS = [
     Budget("conveyer-token", {"sampled": True}, launches=105),
     Budget("n-transformer-step", {}, launches=60),
     Budget("n-transformer-step", {"B": 8}, launches=60),
+    Budget("n-transformer-step", {"dtype": "bfloat16"}, launches=70),
     Budget("n-transformer-step", {"contender": "patched"}, launches=60),
-    Budget("n-transformer-training", {"vocab_size": 50_000}, launches=1100, moved=18 * GB),
+    Budget("n-transformer-training", {"vocab_size": 50_000}, 1030, moved=11.1 * GB, peak=2.2 * GB),
 ]
 
 
@@ -46,6 +52,23 @@ def test_a_step_keeps_to_its_budget(budget, request):
     assert 0 < counted.total_launches <= budget.launches, counted.launches
     assert 0 < counted.total_moved <= budget.moved, counted.moved
     assert 0 < counted.peak_bytes <= budget.peak
+
+
+def test_conveyers_own_methods_keep_to_the_patched_models_budget():
+    """The same loop over our class, so that this is held without the original too."""
+    with mock.patch.object(Model, "variant", lambda self, _, ours: (ours, self.call_twin)):
+        counted = count("conveyer-training")
+    assert 3600 < counted.total_launches <= 6850
+    assert counted.total_moved <= 45 * GB
+
+
+@pytest.mark.parametrize("work", ["cdm-training", "conveyer-training"])
+def test_with_targets_a_patched_model_costs_what_ours_does(work, originals):
+    sizes, variant = {"B": 2, "n_layers": 2}, Model.variant
+    with mock.patch.object(Model, "variant", lambda self, *x: (variant(self, *x)[0], self.call)):
+        patched = count(work, "patched", **sizes)
+    ours = count(work, **sizes)
+    assert (patched.launches, patched.moved) == (ours.launches, ours.moved)
 
 
 def test_cdm_v3_costs_at_most_a_twentieth_more_than_v2():
