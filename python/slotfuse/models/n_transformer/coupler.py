@@ -231,7 +231,8 @@ def where_rows(rows: Tensor, state: State, otherwise: State) -> State:
 
 def _means(readings: dict[str, Tensor]) -> dict[str, Tensor]:
     """Each one's mean over the batch. A stack of mixed dtypes would take a launch for each."""
-    means, wide = {}, wide_dtype(*readings.values())
+    means: dict[str, Tensor] = {}
+    wide = wide_dtype(*readings.values())
     for dtype in dict.fromkeys(x.dtype for x in readings.values()):
         alike = {name: x.detach() for name, x in readings.items() if x.dtype == dtype}
         stacked = torch.stack(list(alike.values()))
