@@ -41,6 +41,14 @@ def test_onednn_linear(rows):
     torch.testing.assert_close(found, nn.functional.linear(x, weight, bias))
 
 
+def test_materialized():
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda gradient: seen.append(torch_internals.materialized(gradient) * 2))
+    x.sgn().sum().backward()
+    assert seen[0].add_(1).tolist() == [1, 1]
+    assert torch_internals.materialized(x) is x
+
+
 def test_in_forward_mode():
     with forward_ad.dual_level():
         assert torch_internals.in_forward_mode()

@@ -121,6 +121,21 @@ def can_read(tensor: Tensor) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether a tracer or a transform is running, which can follow only plain PyTorch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch_internals.in_function_transform()
+        or torch_internals.in_forward_mode()
+        or torch.jit.is_tracing()
+    )
+
+
+def needs_plain_backward(gradient: Tensor) -> bool:
+    """Whether this backward pass is itself differentiated or batched, which no kernel serves."""
+    return torch.is_grad_enabled() or torch_internals.is_batched_gradient(gradient)
+
+
 @torch_internals.constant_under_compile
 def gpu_obstacle(device: torch.device) -> str | None:
     """Why `device` is not a GPU that the kernels are built for."""

@@ -19,6 +19,11 @@ def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x.to(dtype)``, which even with nothing to do takes as long as a small op."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def operand_dtype(activations: torch.dtype, wide: torch.dtype) -> torch.dtype:
     """What a kernel multiplies and keeps for its backward. float16 lacks the range for decays."""
     return activations if activations == torch.bfloat16 and wide == torch.float32 else wide

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slotfuse.backend import is_transformed
 from slotfuse.linear_products import (
     add_weight_gradient,
     input_gradient,
     linear_output,
     suits_onednn,
 )
-from slotfuse.torch_internals import backward_pass_id, in_forward_mode, in_function_transform
+from slotfuse.torch_internals import backward_pass_id
 
 # Copying this much takes about as long as a launch. Smaller operands wait, and are joined for one
 # product over all uses, which also fills a GPU better than theirs would.
@@ -31,14 +32,9 @@ def reused(x: Tensor, saves_memory: bool = False) -> Tensor:
 
     `saves_memory` has every product taken at once; see `GradientSum.add_product`.
     """
-    if _is_traced() or not (x.requires_grad and torch.is_grad_enabled()):
+    if is_transformed() or not (x.requires_grad and torch.is_grad_enabled()):
         return x
     return _Collect.apply(x, GradientSum(saves_memory))
-
-
-def _is_traced() -> bool:
-    compiled = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return compiled or in_function_transform() or in_forward_mode()
 
 
 @dataclass
@@ -96,14 +92,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, which adds to the sum of a `reused` weight. That has the product's dtype."""
     if GradientSum.of(weight) is not None:
         return _Linear.apply(x.to(weight.dtype), weight, bias)
-    if torch.is_grad_enabled() and suits_onednn(x, weight) and not _is_traced():
+    if torch.is_grad_enabled() and suits_onednn(x, weight) and not is_transformed():
         return _Linear.apply(x, weight, bias)
     return linear_output(x, weight, bias)
 
 
 def times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
     """``x @ matrix``: `linear` for a weight that is stored as ``[in, out]``."""
-    if torch.is_grad_enabled() and suits_onednn(x, matrix.T) and not _is_traced():
+    if torch.is_grad_enabled() and suits_onednn(x, matrix.T) and not is_transformed():
         return _TimesMatrix.apply(x, matrix)
     return input_gradient(x, matrix)
 

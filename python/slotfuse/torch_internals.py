@@ -88,6 +88,13 @@ def values_are_in_memory(tensor: Tensor) -> bool:
     return not (tensor.is_neg() or tensor._is_zerotensor())
 
 
+def materialized(gradient: Tensor) -> Tensor:
+    """`gradient`, with real zeros for autograd's lazy ones, whose products cannot be changed."""
+    if not gradient._is_zerotensor():
+        return gradient
+    return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+
+
 def is_batched_gradient(gradient: Tensor) -> bool:
     """Whether `gradient` comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
     return torch._C._functorch.is_legacy_batchedtensor(gradient)

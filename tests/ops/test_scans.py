@@ -111,12 +111,14 @@ def test_tokens_outside_every_sequence_are_ignored_and_give_zeros(case, backend,
     case.check(inner, with_padding)
 
 
-def test_nan_in_a_packed_sequence_stays_there(case, backend, device):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nan_in_a_packed_sequence_stays_there(case, compiled, backend, device):
+    op = torch.compile(case.op, backend="aot_eager") if compiled else case.op
     inputs = case.inputs(device, offsets=(0, 3, 7, 12), M=3)
     spoilt = map_tensors(lambda _, x: x.clone(), inputs)
     for name in token_names(case):
         spoilt[name][:, 3:7] = torch.nan
-    clean, found = case.run(inputs), case.run(spoilt)
+    clean, found = case.run(inputs, op), case.run(spoilt, op)
     for name in ("output 0", *(f"d_{name}" for name in token_names(case))):
         for start, end in ((0, 3), (7, 12)):
             assert torch.equal(found[name][:, start:end], clean[name][:, start:end]), name

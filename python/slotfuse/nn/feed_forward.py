@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import is_transformed, takes_kernel
 from slotfuse.linear_products import input_gradient, linear_output
 from slotfuse.nn.fusion import is_plain
 from slotfuse.nn.projections import PackedLinear, Projection
 from slotfuse.ops.swiglu import packed_swiglu, packed_swiglu_backward, swiglu, swiglu_backward
 from slotfuse.precision import product_dtype
 from slotfuse.reuse import GradientSum, linear, weight_gradient
-from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
 
 @dataclass
@@ -44,11 +43,7 @@ def gated_down(gate: Tensor, up: Tensor, down: nn.Module) -> Tensor:
 
 def _can_recompute(x: Tensor) -> bool:
     """The compiler decides for itself what to keep, and torch.func refuses the Functions below."""
-    return (
-        x.requires_grad
-        and not torch.compiler.is_compiling()
-        and not (in_function_transform() or in_forward_mode())
-    )
+    return x.requires_grad and not is_transformed()
 
 
 class _GatedPair(torch.autograd.Function):

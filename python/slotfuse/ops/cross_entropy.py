@@ -12,6 +12,7 @@ from slotfuse.ops.arguments import INTEGERS, Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import product_dtype
 from slotfuse.reference import cross_entropy as reference
+from slotfuse.reference.hand_derived import plain_gradients
 from slotfuse.torch_internals import in_forward_mode, in_function_transform
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -183,12 +184,13 @@ class _Fallback(torch.autograd.Function):
         hidden, weight, bias, targets, factor, *gradients = ctx.saved_tensors
         scale = factor * d_loss
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            # Through aliases, or a tied weight would also get what reaches it through `hidden`.
-            inputs: Any = [None if x is None else x.view_as(x) for x in (hidden, weight, bias)]
-            loss = reference.whole(LossCall(inputs[0], inputs[1], inputs[2], targets, *ctx.options))
-            leaves = [x for x, needed in zip(inputs, ctx.wanted, strict=True) if needed]
-            found = iter(torch.autograd.grad(loss, leaves, d_loss, create_graph=True))
-            return *[next(found) if needed else None for needed in ctx.wanted], *[None] * 7
+
+            def whole(*inputs: Any) -> Tensor:
+                return reference.whole(
+                    LossCall(inputs[0], inputs[1], inputs[2], targets, *ctx.options)
+                )
+
+            return *plain_gradients(whole, (hidden, weight, bias), ctx.wanted, d_loss), *[None] * 7
         scaled = [
             x * scale if need else None for x, need in zip(gradients, ctx.wanted, strict=True)
         ]

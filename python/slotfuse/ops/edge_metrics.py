@@ -1,16 +1,16 @@
 """`total_variation` and `synchrony`: means over the edges of a graph."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import needs_plain_backward, takes_kernel
 from slotfuse.extension import extension_toolkit, launch
 from slotfuse.ops.graph import Graph, graph_arguments, without_padding
-from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward, plain_gradient
+from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import edge_metrics as reference
+from slotfuse.reference.hand_derived import plain_gradients
 
 
 def total_variation(graph: Graph, x: Tensor) -> Tensor:
@@ -69,10 +69,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _variation_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     bits, degrees, x, terms = ctx.saved_tensors
     if needs_plain_backward(d_mean):
-        return (
-            None,
-            None,
-            plain_gradient(partial(reference.total_variation, bits, degrees), x, d_mean),
+        return plain_gradients(
+            reference.total_variation, (bits, degrees, x), ctx.needs_input_grad, d_mean
         )
     return None, None, _variation_backward(bits, degrees, x, terms, d_mean)
 
@@ -98,7 +96,9 @@ def _variation_backward(
 def _synchrony_gradients(ctx: Any, d_mean: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     bits, degrees, x, inverse_norms, row_sums, terms = ctx.saved_tensors
     if needs_plain_backward(d_mean):
-        return None, None, plain_gradient(partial(reference.synchrony, bits, degrees), x, d_mean)
+        return plain_gradients(
+            reference.synchrony, (bits, degrees, x), ctx.needs_input_grad, d_mean
+        )
     return None, None, _synchrony_backward(bits, degrees, x, inverse_norms, row_sums, terms, d_mean)
 
 

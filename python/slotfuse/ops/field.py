@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slotfuse.backend import needs_plain_backward
 from slotfuse.extension import launch
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.graph import Graph, check_node_count
-from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward
+from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.ops.knn import check_neighbours, takes_knn_kernel, unit_workspace
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import field as reference

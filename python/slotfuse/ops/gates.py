@@ -49,7 +49,7 @@ def slot_gates(
     limit = f"the kernel takes at most {MAX_SLOTS} slots" if check["M"] > MAX_SLOTS else None
     if takes_kernel("slot_gates", route_logits, limit=limit):
         return _with_routing(*logits) if return_routing else _forward(*logits)
-    return reference.slot_gates(*logits)[: 4 if return_routing else 2]
+    return reference.slot_gates(*logits, return_routing)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from slotfuse.backend import needs_plain_backward
 from slotfuse.plans import OPTION_TYPES, planned
 from slotfuse.torch_internals import (
     bare_apply,
     in_dispatch_mode,
-    is_batched_gradient,
     values_are_in_memory,
 )
 
@@ -28,19 +28,6 @@ _PLAIN_TENSORS = (Tensor, Parameter)
 def holds_data(output: Tensor) -> bool:
     """Whether a newly allocated output is real, rather than a tracer's stand-in for its shape."""
     return type(output) is Tensor and not output.is_meta
-
-
-def needs_plain_backward(gradient: Tensor) -> bool:
-    """Whether this backward pass is itself differentiated or batched, which no kernel serves."""
-    return torch.is_grad_enabled() or is_batched_gradient(gradient)
-
-
-def plain_gradient(reference: Callable[[Tensor], Tensor], x: Tensor, d_output: Tensor) -> Tensor:
-    """The gradient of `x`, by running `reference` on it again."""
-    differentiated = torch.is_grad_enabled()
-    with torch.enable_grad():
-        x = x.view_as(x)  # or the hooks of x would run once more
-        return torch.autograd.grad(reference(x), x, d_output, create_graph=differentiated)[0]
 
 
 def kernel_op(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import needs_plain_backward, takes_kernel
 from slotfuse.extension import extension_toolkit, launch
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.graph import Graph, graph_arguments, without_padding
-from slotfuse.ops.kernel_op import holds_data, kernel_op, needs_plain_backward, plain_gradient
+from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import laplacian as reference
+from slotfuse.reference.hand_derived import plain_gradients
 
 
 def normalized_laplacian(adjacency: Tensor) -> Tensor:
@@ -63,10 +64,10 @@ def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs, output[1])
 
 
-def _dense_gradients(ctx: Any, d_laplacian: Tensor, _: None) -> tuple[Tensor]:
+def _dense_gradients(ctx: Any, d_laplacian: Tensor, _: None) -> tuple[Tensor | None, ...]:
     adjacency, scales = ctx.saved_tensors
     if needs_plain_backward(d_laplacian):
-        return (plain_gradient(reference.normalized_laplacian, adjacency, d_laplacian),)
+        return plain_gradients(reference.normalized_laplacian, [adjacency], [True], d_laplacian)
     return (_dense_backward(adjacency, scales, d_laplacian),)
 
 

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import needs_plain_backward, takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.reference import swiglu as reference
-from slotfuse.torch_internals import is_batched_gradient
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ def packed_swiglu(product: Tensor, width: int | None = None) -> Tensor:
         raise ValueError(f"packed_swiglu: width must be from 1 to {check['P'] // 2}, got {width}")
     if takes_kernel("packed_swiglu", product):
         return _packed_forward(product, width)
-    return reference.swiglu(*reference.unpack(product, width)[:2])
+    return reference.packed_swiglu(product, width)
 
 
 def packed_swiglu_backward(
@@ -61,7 +60,7 @@ def packed_swiglu_backward(
     This serves a hand-written backward pass, which then need not keep that result. `kernel` is what
     `takes_kernel` said in its forward pass. Under ``create_graph=True`` both are differentiable.
     """
-    if kernel and not torch.is_grad_enabled() and not is_batched_gradient(d_out):
+    if kernel and not needs_plain_backward(d_out):
         return _packed_backward(product, width, d_out, True)
     return reference.packed_backward(product, width, d_out)
 
@@ -70,7 +69,7 @@ def swiglu_backward(
     gate: Tensor, up: Tensor, d_out: Tensor, *, kernel: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `packed_swiglu_backward`: the gradients of `gate` and `up`, and the result of `swiglu`."""
-    if kernel and not torch.is_grad_enabled() and not is_batched_gradient(d_out):
+    if kernel and not needs_plain_backward(d_out):
         return _backward(gate, up, d_out, True)
     d_product, out = reference.packed_backward(torch.cat([gate, up], -1), gate.shape[-1], d_out)
     d_gate, d_up = d_product.chunk(2, -1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from slotfuse.reference.hand_derived import HandDerived
 from slotfuse.sequences import Sequences
 
 CHUNK = 16
@@ -42,7 +43,7 @@ class Chunks:
 
         A chunk turns the state s into ``decay * s + own``; both are [B, chunks, ...].
         """
-        after = _recurrence(initial, decay, own, None)
+        after = recurrence(initial, decay, own, None)
         return torch.cat([initial[:, None], after[:, :-1]], 1), after[:, -1].clone()
 
 
@@ -87,7 +88,7 @@ class PackedChunks(Chunks):
     def carry(self, initial: Tensor, decay: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         starts = self.starts.view(1, -1, *[1] * (own.ndim - 2))
         entering = initial[self.sequence][None].where(starts, 0)
-        after = _recurrence(torch.zeros_like(own[:, 0]), decay, own + decay * entering, starts)
+        after = recurrence(torch.zeros_like(own[:, 0]), decay, own + decay * entering, starts)
         return entering.where(starts, after.roll(1, 1)), after[0, self.last_chunk]
 
 
@@ -112,23 +113,52 @@ def _padded(tokens: Tensor, rows: int) -> Tensor:
     return F.pad(tokens.flatten(2), (0, 0, 0, rows)).unflatten(2, tokens.shape[2:])
 
 
-def _recurrence(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
-    # Traced, the loop would be unrolled and compiled anew for each length.
-    run = _opaque_loop if torch.compiler.is_compiling() else _loop
-    return run(state, decay, own, restarts)
+def recurrence(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
+    """Every s <- decay * s + own along dimension 1, with s taken as zero at each restart."""
+    if torch.compiler.is_compiling():  # traced, the loop would be compiled anew for each length
+        return _opaque_loop(state, decay, own, restarts)
+    return _LOOP.apply((state, decay, own, restarts))
 
 
 def _loop(state: Tensor, decay: Tensor, own: Tensor, restarts: Tensor | None) -> Tensor:
-    """Every s <- decay * s + own along dimension 1, with s taken as zero at each restart."""
     states = []
     for step, (factor, term) in enumerate(zip(decay.unbind(1), own.unbind(1), strict=True)):
-        if restarts is not None:
-            state = state.masked_fill(restarts[:, step], 0)
-        state = torch.addcmul(term, factor, state)
+        state = torch.addcmul(term, factor, _cut(state, restarts, step))
         states.append(state)
     return torch.stack(states, 1).contiguous()
 
 
+def _cut(x: Tensor, restarts: Tensor | None, step: int | None = None) -> Tensor:
+    """`x` with zeros at the restarts, so that not even a NaN passes between two sequences."""
+    if restarts is None:
+        return x
+    return x.masked_fill(restarts if step is None else restarts[:, step], 0)
+
+
+def _loop_gradients(
+    state: Tensor,
+    decay: Tensor,
+    own: Tensor,
+    restarts: Tensor | None,
+    after: Tensor,
+    d_after: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, None]:
+    d_own = d_after.clone(memory_format=torch.contiguous_format)
+    steps, factors = d_own.unbind(1), _cut(decay, restarts).unbind(1)
+    for step in range(len(steps) - 1, 0, -1):
+        steps[step - 1].addcmul_(factors[step], _cut(steps[step], restarts, step))
+    return *_other_gradients(state, decay, restarts, after, d_own), d_own, None
+
+
+def _other_gradients(
+    state: Tensor, decay: Tensor, restarts: Tensor | None, after: Tensor, d_own: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `state` and `decay`, from that of `own`."""
+    before = _cut(torch.cat([state[:, None], after], 1)[:, :-1], restarts)
+    return _cut(decay[:, 0] * d_own[:, 0], restarts, 0), (d_own * before).sum_to_size(decay.shape)
+
+
+_LOOP = HandDerived(_loop, lambda *inputs: (_loop(*inputs),) * 2, _loop_gradients)
 _opaque_loop = torch.library.custom_op("slotfuse::chunk_recurrence", _loop, mutates_args=())
 _opaque_loop.register_fake(lambda state, decay, own, restarts: own.new_empty(own.shape))
 
@@ -146,13 +176,11 @@ def _gradients(ctx: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:
 
     d_own = _opaque_loop(
         torch.zeros_like(state),
-        backwards(decay),
+        backwards(_cut(decay, restarts)),
         d_after.flip(1),
         None if restarts is None else backwards(restarts),
     ).flip(1)
-    passed = d_own if restarts is None else d_own.masked_fill(restarts, 0)
-    before = torch.cat([state[:, None], after], 1)[:, :-1]
-    return decay[:, 0] * passed[:, 0], (passed * before).sum_to_size(decay.shape), d_own, None
+    return *_other_gradients(state, decay, restarts, after, d_own), d_own, None
 
 
 _opaque_loop.register_autograd(_gradients, setup_context=_save)

@@ -1,73 +1,22 @@
 """Reference for `rms_norm` and `add_rms_norm`."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import wide_dtype
-from slotfuse.torch_internals import in_forward_mode, in_function_transform, running_checkpoint
+from slotfuse.precision import as_dtype, wide_dtype, without_autocast
+from slotfuse.reference.hand_derived import HandDerived
+from slotfuse.torch_internals import running_checkpoint
 
-# Second derivatives raise a row's mean square to the power -2.5, which float32 must still hold.
+# A row whose mean square is within this factor of 1 cannot leave float32's range in either pass.
 _ORDINARY_MEAN = 2.0**32
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype) -> Tensor:
-    x = x.to(wide_dtype(x, weight))
-    y = _normalised(x, eps)
-    if weight is not None:
-        # In place, autograd would keep a copy, and vmap could not batch the weight alone.
-        tracked = torch.is_grad_enabled() or in_function_transform()
-        y = y * weight if tracked else y.mul_(weight)
-    return y.to(out_dtype)
-
-
-def _normalised(x: Tensor, eps: float) -> Tensor:
-    # Ordinary rows can skip the factor's passes over x. A checkpoint's two runs must take the same
-    # branch, even if only one of them can read x.
-    if can_read(x) and x.numel() and running_checkpoint() is None:
-        x = x.view_as(x)  # autograd then adds in the order of the other branch, bit for bit
-        mean = _mean_square(x).add_(eps)
-        least, most = mean.detach().aminmax()
-        if least.item() > 1 / _ORDINARY_MEAN and most.item() < _ORDINARY_MEAN:
-            return x * mean.rsqrt_()
-    factor = _range_factor(x.detach(), eps)
-    x = x * factor
-    return x * _mean_square(x).add_(factor * eps * factor).rsqrt_()
-
-
-def _mean_square(x: Tensor) -> Tensor:
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if traced or in_function_transform() or in_forward_mode():
-        return (x * x).sum(-1, keepdim=True).div_(x.shape[-1])
-    return (_MeanSquare.apply if x.requires_grad else _read_mean_square)(x)
-
-
-def _read_mean_square(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
-
-
-class _MeanSquare(torch.autograd.Function):
-    """One pass over x each way. The second derivative of `vector_norm` is NaN at a row of zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return _read_mean_square(x)
-
-    @staticmethod
-    def backward(ctx: Any, d_mean: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        return x * (d_mean * (2 / x.shape[-1]))
-
-
-def _range_factor(x: Tensor, eps: float) -> Tensor:
-    """The power of two that brings each row near 1. It rounds nothing, and cancels in the norm."""
-    peak = x.abs().amax(-1, keepdim=True).clamp_min(eps**0.5)
-    most = 1022 if x.dtype == torch.float64 else 126
-    return peak.log2().floor().clamp(-most, most).neg().exp2()
+    wide = wide_dtype(x, weight)
+    weight = None if weight is None else as_dtype(weight, wide)
+    return as_dtype(_NORM.apply((as_dtype(x, wide), weight), eps), out_dtype)
 
 
 def add_rms_norm(
@@ -78,5 +27,70 @@ def add_rms_norm(
     dropout: float,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    total = F.dropout(x, dropout) + residual
+    total = (F.dropout(x, dropout) if dropout else x) + residual
     return rms_norm(total, weight, eps, out_dtype), total
+
+
+def _definition(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    factor = _range_factor(x.detach(), eps)
+    x = x * factor
+    y = x * ((x * x).mean(-1, keepdim=True) + factor * eps * factor).rsqrt()
+    return y if weight is None else y * weight
+
+
+def _range_factor(x: Tensor, eps: float) -> Tensor:
+    """The power of two that brings each row near 1. It rounds nothing, and cancels in the norm."""
+    peak = x.abs().amax(-1, keepdim=True).clamp_min(eps**0.5)
+    most = 1022 if x.dtype == torch.float64 else 126
+    return peak.log2().floor().clamp(-most, most).neg().exp2()
+
+
+def _forward(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The norm, each row's inverse root mean square, and the factor that the row took before."""
+    readable, mean, factor = can_read(x), None, None
+    # Ordinary rows can skip the factor's passes over x, and get the same bits. A checkpoint's two
+    # runs must keep the same tensors, even if only one of them can read x.
+    if readable and x.numel() and running_checkpoint() is None:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        mean = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1])
+    if mean is None or not _is_ordinary(mean, eps):
+        factor = _range_factor(x, eps)
+        x = x * factor
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        mean = torch.addcmul(factor * eps * factor, norm, norm, value=1 / x.shape[-1])
+    inverse = mean.rsqrt()
+    y = x * inverse
+    if weight is not None:
+        y = y.mul_(weight) if readable else y * weight
+    return y, inverse, factor
+
+
+def _is_ordinary(mean: Tensor, eps: float) -> bool:
+    large_enough = eps > 1 / _ORDINARY_MEAN or mean.min().item() > 1 / _ORDINARY_MEAN
+    return large_enough and mean.max().item() < _ORDINARY_MEAN
+
+
+def _backward(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    inverse: Tensor,
+    factor: Tensor | None,
+    d_y: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    """With ``g = d_y * weight``, ``d_x = inverse * (g - x * inverse^2 * mean(g * x))``."""
+    if factor is not None:
+        x = x * factor
+    products, d_weight = (d_y * x).contiguous(), None
+    if weight is None:
+        sums, d_x = products.sum(-1, keepdim=True), products.copy_(d_y)
+    else:
+        with without_autocast(x):
+            d_weight = inverse.reshape(-1) @ products.view(-1, len(weight))
+            sums = (products @ weight).unsqueeze(-1)
+        d_x = torch.mul(d_y, weight, out=products)
+    d_x.addcmul_(x, sums.mul_(inverse).mul_(inverse), value=-1 / x.shape[-1]).mul_(inverse)
+    return d_x if factor is None else d_x.mul_(factor), d_weight
+
+
+_NORM = HandDerived(_definition, _forward, _backward)

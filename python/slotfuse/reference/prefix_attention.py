@@ -27,7 +27,7 @@ def prefix_attention(
     seen = mask if lengths is None else visible(lengths, mask, used, tokens)
 
     q_and_k, v = qkv.to(wide).permute(2, 0, 3, 1, 4).split([2, 1])  # [., B, H, T, D]
-    q, k = rotate(q_and_k, cos[:, None].to(wide), sin[:, None].to(wide))
+    q, k = rotate([q_and_k], cos[:, None].to(wide), sin[:, None].to(wide))[0]
     q, keys, values = q * size**-0.5, *(x.to(wide).transpose(1, 2) for x in (keys, values))
     with without_autocast(qkv):
         logits = torch.cat([q @ keys.mT, q @ k.mT], -1)

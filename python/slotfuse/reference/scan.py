@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.chunks import CHUNK, chunks_of, running_product
+from slotfuse.reference.chunks import CHUNK, chunks_of, recurrence
 
 
 def gated_scan(
@@ -17,17 +17,20 @@ def gated_scan(
         initial = tokens.new_zeros(chunks.sequences, gates.shape[-1], values.shape[-1])
 
     # kept[t, m, j]: what is left before token t of what slot m held before token j, for t, j <= C.
-    places = torch.arange(CHUNK + 1, device=values.device)
-    later = (places[:, None] > places)[:, None]  # [C+1, 1, C+1]
-    keep = torch.nn.functional.pad(1 - write, (0, 0, 1, 0))[..., None]  # [B, N, C+1, M, 1]
-    kept = running_product(keep.where(later, 1), 2, CHUNK + 1)
+    # It is the scan of a chunk whose tokens are the rows of an identity matrix.
+    keep = (1 - write).flatten(0, 1)[..., None]  # [B * N, C, M, 1]
+    identity = torch.eye(CHUNK + 1, dtype=dtype, device=values.device)[:, None]
+    identity = identity.expand(keep.shape[0], -1, keep.shape[2], -1)
+    later = recurrence(identity[:, 0], keep, identity[:, 1:], None)
+    kept = torch.cat([identity[:, :1], later], 1).unflatten(0, write.shape[:2])
     decay, survival = kept.split([1, CHUNK], -1)
-    weights = (survival * write.mT[:, :, None]).where(later[..., :CHUNK], 0)  # [B, N, C+1, M, C]
+    weights, last = (survival * write.mT[:, :, None]).split([CHUNK, 1], 2)  # [B, N, t, M, C]
+    decay, last_decay = decay.split([CHUNK, 1], 2)
 
     with without_autocast(values):
-        own = weights[:, :, CHUNK] @ tokens
-        written = weights[:, :, :CHUNK].flatten(2, 3) @ tokens  # [B, N, C * M, D]
-    states, final = chunks.carry(initial.to(dtype), decay[:, :, CHUNK], own)
+        own = last.squeeze(2) @ tokens
+        written = weights.flatten(2, 3) @ tokens  # [B, N, C * M, D]
+    states, final = chunks.carry(initial.to(dtype), last_decay.squeeze(2), own)
     written = written.unflatten(2, (CHUNK, gates.shape[-1]))
-    slots = torch.addcmul(written, decay[:, :, :CHUNK], states[:, :, None])
+    slots = torch.addcmul(written, decay, states[:, :, None])
     return chunks.join(slots.to(values.dtype)), final
