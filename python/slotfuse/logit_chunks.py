@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from slotfuse import linear_products
-from slotfuse.precision import COLUMN_ALIGNMENT
+from slotfuse.precision import COLUMN_ALIGNMENT, as_dtype
 
 _SMALL_CHUNK_BYTES = 32 * 2**20
 _LARGE_CHUNK_BYTES = 256 * 2**20
@@ -102,25 +102,26 @@ def sweep(
     bias = None if bias is None else _padded(bias, columns, hidden.dtype)
     step = -(-tokens // chunks)
     starts = range(0, tokens, step)
-    in_place = not linear_products.takes_onednn(hidden[:step], weight, bias)
+    in_place = not linear_products.takes_onednn(hidden, weight, bias)
     buffer = hidden.new_empty(step if in_place else 0, columns)
     bias_sums = None if gradients.bias is None else gradients.bias.new_empty(len(starts), columns)
     for index, start in enumerate(starts):
         rows = slice(start, start + step)
+        inputs = hidden[rows]
         if in_place:
-            logits = _logits_into(buffer[: tokens - start], hidden[rows], weight, bias)
+            logits = _logits_into(buffer[: tokens - start], inputs, weight, bias)
         else:  # oneDNN allocates its results itself
-            logits = linear_products.linear_output(hidden[rows], weight, bias)
+            logits = linear_products.linear_output(inputs, weight, bias)
         score(logits, rows)
         if gradients.hidden is not None and in_place:
             _multiply(logits, weight, gradients.hidden[rows], accumulate=False)
         elif gradients.hidden is not None:
             gradients.hidden[rows] = linear_products.input_gradient(logits, weight)
         if gradients.weight is not None and in_place:
-            _multiply(logits.T, hidden[rows], gradients.weight, accumulate=index > 0)
+            _multiply(logits.T, inputs, gradients.weight, accumulate=index > 0)
         elif gradients.weight is not None:
             total = gradients.weight if index else gradients.weight.zero_()
-            linear_products.add_weight_gradient(total, logits, hidden[rows])
+            linear_products.add_weight_gradient(total, logits, inputs)
         if bias_sums is not None:
             torch.sum(logits, 0, dtype=bias_sums.dtype, out=bias_sums[index])
         del logits  # before the next chunk's are made
@@ -138,7 +139,7 @@ def _padded(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
     """`tensor` in `dtype` with zeros after its own rows, from one pass over it at most."""
     own = tensor.shape[0]
     if own == rows:
-        return tensor.to(dtype)
+        return as_dtype(tensor, dtype)
     result = tensor.new_empty(rows, *tensor.shape[1:], dtype=dtype)
     result[:own].copy_(tensor)
     result[own:].zero_()

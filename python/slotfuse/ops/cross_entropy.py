@@ -61,7 +61,7 @@ def linear_cross_entropy(
         raise ValueError(
             f"{check.op}: ignore_index must fit in {bits} bits, as targets do, got {ignore_index}"
         )
-    if can_read(targets):
+    if can_read(targets) and not reference.are_all_scored(targets, check["V"], ignore_index):
         name = f"targets other than ignore_index={ignore_index}"
         check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
 
@@ -73,6 +73,8 @@ def linear_cross_entropy(
         return _forward(*call, wanted[0], wanted[1], wanted[2])[0]
     if in_function_transform() or in_forward_mode() or torch.jit.is_tracing():
         return reference.whole(call)
+    if not any(wanted):
+        return _fallback_forward(*call, False, False, False)[0]
     return _Fallback.apply(*call, *wanted)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from slotfuse import logit_chunks
 from slotfuse.backend import can_read
 from slotfuse.logit_chunks import LossCall, LossGradients
-from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.precision import as_dtype, wide_dtype, without_autocast
 
 
 def whole(call: LossCall) -> Tensor:
@@ -25,22 +25,25 @@ def forward(call: LossCall, loss: Tensor, factor: Tensor, gradients: LossGradien
     """Fill `loss` and `gradients`. `factor` turns those into the gradients of `loss`."""
     hidden, weight, bias, targets, ignore_index, mean, dtype = call
     (vocabulary, width), d_hidden, kept = weight.shape, gradients.hidden, None
-    if can_read(targets) and (targets == ignore_index).any():  # leave those tokens out
+    known = are_all_scored(targets, vocabulary, ignore_index)
+    if not known and can_read(targets):  # leave the ignored tokens out
         kept = (targets.reshape(-1) != ignore_index).nonzero()[:, 0]
         hidden, targets = hidden.reshape(-1, width)[kept], targets.reshape(-1)[kept]
+        known = _are_known_columns(targets, vocabulary)
         if d_hidden is not None:
             gradients = gradients._replace(hidden=d_hidden.new_empty(hidden.shape))
 
-    if _are_known_columns(targets, vocabulary):
-        hidden, columns = hidden.reshape(-1, width).to(dtype), targets.reshape(-1, 1).long()
-        total, count = -_sweep(hidden, weight, bias, columns, None, gradients).sum(), len(columns)
-        factor.fill_(1 / count if mean else 1)
+    if known:
+        hidden, columns = as_dtype(hidden.reshape(-1, width), dtype), targets.reshape(-1, 1).long()
+        share = 1 / columns.shape[0] if mean else 1
+        torch.mul(_sweep(hidden, weight, bias, columns, None, gradients).sum(), -share, out=loss)
+        factor.fill_(share / logit_chunks.lift(dtype))
     else:
         hidden, columns, weights = _read_targets(hidden, targets, ignore_index, vocabulary, dtype)
         total = _total(_sweep(hidden, weight, bias, columns, weights, gradients), weights)
         factor.fill_(1).div_(weights.count_nonzero().clamp_min(1) if mean else 1)
-    torch.mul(total, factor, out=loss)
-    factor /= logit_chunks.lift(dtype)
+        torch.mul(total, factor, out=loss)
+        factor /= logit_chunks.lift(dtype)
     if kept is not None and d_hidden is not None and gradients.hidden is not None:
         d_hidden.zero_().index_copy_(0, kept, gradients.hidden)
 
@@ -58,12 +61,14 @@ def _sweep(
     picked = hidden.new_empty(columns.shape, dtype=wide)
 
     def score(logits: Tensor, rows: slice) -> None:
-        logits[:, vocabulary:] = -torch.inf
-        log_probs = logits.to(wide)
+        if logits.shape[1] > vocabulary:
+            logits[:, vocabulary:] = -torch.inf
+        log_probs, wanted, found = as_dtype(logits, wide), columns[rows], picked[rows]
         torch.log_softmax(log_probs, -1, out=log_probs)
-        torch.gather(log_probs, 1, columns[rows], out=picked[rows])
+        torch.gather(log_probs, 1, wanted, out=found)
         if gradients.any_wanted:
-            d_logits = log_probs.exp_().scatter_(1, columns[rows], picked[rows].expm1())
+            torch.softmax(log_probs, -1, out=log_probs)  # on some CPUs twice as fast as `exp`
+            d_logits = log_probs.scatter_(1, wanted, found.expm1())
             if weights is not None or lift != 1:
                 d_logits *= lift if weights is None else weights[rows] * lift
             logits.copy_(d_logits)  # which does nothing if they are one tensor
@@ -73,6 +78,11 @@ def _sweep(
     chunks = logit_chunks.count_chunks(hidden.shape[0], hidden.shape[1], row_bytes)
     logit_chunks.sweep(hidden, weight, bias, gradients, chunks, score)
     return picked
+
+
+def are_all_scored(targets: Tensor, vocabulary: int, ignore_index: int) -> bool:
+    """Whether the host sees at a glance that every target is valid, and that none is ignored."""
+    return not 0 <= ignore_index < vocabulary and _are_known_columns(targets, vocabulary)
 
 
 def _are_known_columns(targets: Tensor, vocabulary: int) -> bool:

@@ -85,9 +85,9 @@ def _backward(
     if weight is None:
         sums, d_x = products.sum(-1, keepdim=True), products.copy_(d_y)
     else:
+        rows = products.view(-1, x.shape[-1])
         with without_autocast(x):
-            d_weight = inverse.reshape(-1) @ products.view(-1, len(weight))
-            sums = (products @ weight).unsqueeze(-1)
+            d_weight, sums = rows.T.mv(inverse.reshape(-1)), rows.mv(weight).view(inverse.shape)
         d_x = torch.mul(d_y, weight, out=products)
     d_x.addcmul_(x, sums.mul_(inverse).mul_(inverse), value=-1 / x.shape[-1]).mul_(inverse)
     return d_x if factor is None else d_x.mul_(factor), d_weight
