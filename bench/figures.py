@@ -1,7 +1,7 @@
 """How the figures of a row are compared and shown. A row's `contenders` map names to figures."""
 
 from bench.plan import row_job_name
-from bench.rows import HOST
+from bench.rows import COMPILED_OP, COMPILER, HOST
 
 METRICS = {
     "kernel_s": "Kernel time",
@@ -52,6 +52,11 @@ def speed_up(row, rival, ours="slotfuse"):
     metric = time_metric(row, rival, ours)
     their_time, our_time = figure(row, rival, metric), figure(row, ours, metric)
     return their_time / our_time if their_time and our_time else None
+
+
+def counterpart(row, rival):
+    """Our contender that is like `rival`: compiled beside compiled, and eager beside eager."""
+    return COMPILED_OP if rival == COMPILER and figure(row, COMPILED_OP, "wall_s") else "slotfuse"
 
 
 def verdict(row, metric, value, versus, contender):

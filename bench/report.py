@@ -15,6 +15,7 @@ from pathlib import Path
 from bench import PUBLISHED, ROOT, SCRATCH, counts, progress, sweep
 from bench.figures import (
     METRICS,
+    counterpart,
     figure,
     measured_rows,
     rivals,
@@ -27,7 +28,7 @@ from bench.figures import (
 )
 from bench.plan import CHECK, sizes_of, title
 from bench.results import Results
-from bench.rows import CAPTURED, COMPILED, COMPILED_FALLBACK, CURVES, HOST, MAIN, UNTUNED
+from bench.rows import CAPTURED, COMPILED, COMPILED_FALLBACK, COMPILER, CURVES, HOST, MAIN, UNTUNED
 
 
 def file_name(identity):
@@ -103,6 +104,7 @@ def _headline_cells(row):
         return [title(row), "**failed**" if failed else "not reached", "", "", ""]
     ours = min(variants, key=lambda name: figure(row, name, "wall_s"))
     others = [name for name in rivals(row) if name != COMPILED_FALLBACK]  # that is our own code
+    others = [name for name in others if counterpart(row, name) == "slotfuse"]
     rival = min(others, key=lambda name: speed_up(row, name, ours), default=None)
     metric = time_metric(row, ours, rival or ours)
     clock = " wall" if metric != time_metric(row, ours) else ""
@@ -175,7 +177,7 @@ def _benchmarks(results):
     parts = _section("Headline", [method, headline(results)])
     parts += _section("Counts", counts.everything(PUBLISHED, "../../docs/counting.md"))
     parts += _section("Targets", _targets(rows, results.header["gpu"]))
-    parts += _section("Losses", _losses(rows))
+    parts += _section("Losses", _losses(rows, results.header["gpu"]))
     for section in (MAIN, HOST, UNTUNED):
         parts += _section(section, [x for group in _groups(reached, section) for x in _rows(group)])
     return parts + _section(CURVES, _curves(_groups(reached, CURVES), results.path))
@@ -197,15 +199,21 @@ def _targets(rows, gpu):
     return [note, table(header, lines)] if lines else []
 
 
-def _losses(rows):
-    lines = [
-        [title(row), name, _comparison(row, name)]
-        for row in rows
-        if row["section"] != CURVES
-        for name in rivals(row)
-        if (speed_up(row, name) or 1) < 1
-    ]
-    return [table(["Work", "Faster contender", "Speed-up"], lines) if lines else "None."]
+def _losses(rows, gpu):
+    """On a CPU, eager code is set against compiled code in a table of its own."""
+    alike, unlike = [], []
+    for row in (row for row in rows if row["section"] != CURVES):
+        for name in rivals(row):
+            is_unlike = name.startswith(COMPILER) and not gpu
+            for ours in dict.fromkeys([counterpart(row, name), "slotfuse"]):
+                if (speed_up(row, name, ours) or 1) < 1:
+                    lines = unlike if is_unlike and ours == "slotfuse" else alike
+                    lines.append([title(row), name, _comparison(row, name, ours)])
+    header = ["Work", "Faster contender", "Speed-up"]
+    parts = [table(header, alike) if alike else "None."]
+    if unlike:
+        parts += ["Eager slotfuse also loses to this compiled code:", table(header, unlike)]
+    return parts
 
 
 def _rows(rows, suffix=""):
@@ -219,7 +227,9 @@ def _rows(rows, suffix=""):
         for name, figures in row["contenders"].items():
             if name in present:
                 cells = [show(metric, figures.get(metric)) for metric in metrics]
-                remarks = filter(None, [_comparison(row, name), _trouble(figures)])
+                remarks = filter(
+                    None, [_comparison(row, name, counterpart(row, name)), _trouble(figures)]
+                )
                 lines.append([label, name, *cells, "; ".join(remarks)])
                 label = ""
     header = ["Sizes and pass", "Contender", *map(METRICS.get, metrics), "Speed-up"]
@@ -235,10 +245,12 @@ def _trouble(figures):
     return "".join(f"{kind.replace('_', ' ')}: {figures[kind]}" for kind in kinds)
 
 
-def _comparison(row, name):
-    ratio = "" if name == "slotfuse" else show_ratio(speed_up(row, name))
-    if ratio and time_metric(row, name, "slotfuse") != time_metric(row, "slotfuse"):
+def _comparison(row, name, ours):
+    ratio = "" if name == "slotfuse" else show_ratio(speed_up(row, name, ours))
+    if ratio and time_metric(row, name, ours) != time_metric(row, ours):
         ratio += " wall"
+    if ratio and ours != "slotfuse":
+        ratio += ", both compiled"
     return ratio.replace("*", "") if name.startswith("slotfuse") else ratio  # no loss to ourselves
 
 

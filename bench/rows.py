@@ -6,7 +6,8 @@ FORWARD, BOTH, STEP = "forward", "forward + backward", "training step"
 MAIN, HOST, UNTUNED, CURVES = "Main shapes", "Host time", "Untuned shapes", "Curves"
 US, MS, GB = 1e-6, 1e-3, 1e9
 CAPTURED, COMPILED = "slotfuse captured", "slotfuse compiled and captured"
-PRODUCTS = "slotfuse's matrix products alone"
+COMPILED_OP, WITHOUT_ONEDNN = "slotfuse under torch.compile", "slotfuse without oneDNN"
+PRODUCTS = "slotfuse's matrix products by torch.mm"
 FALLBACK = "slotfuse's fallback"
 COMPILER, COMPILED_FALLBACK = "torch.compile", "torch.compile of our fallback"
 
@@ -90,8 +91,11 @@ CONNECTIVITY, LOSS = "algebraic_connectivity", "linear_cross_entropy"
 CLOUDS = "euclidean knn"
 TWICE_SCIPY = Target("wall_s", 2, "SciPy")
 TWICE_BOTH = (TWICE_SCIPY, Target("wall_s", 2, "scikit-learn"))
+ROW_OPS = ("rms_norm", "add_rms_norm", "swiglu", "packed_swiglu")
 FIELD_OPS = ("normalized_laplacian", "laplacian_apply", "total_variation", "synchrony")
 GRAPH_OPS = ("knn", CLOUDS, KNN, *FIELD_OPS, CONNECTIVITY)
+# A GPU compares ops by kernel time, which compiling slotfuse's would not change.
+ON_A_CPU = ("SciPy", FALLBACK, COMPILED_OP, WITHOUT_ONEDNN)
 FALLBACK_KEEPS_UP = Target("wall_s", 1, "original", contender=FALLBACK)
 HALF_OF_FLA = Target("peak_bytes", 2, "FLA")
 DTYPES = ("dtype=float32", "dtype=float16")
@@ -225,12 +229,12 @@ def gpu_other_shapes():
 
 def gpu_full():
     rows = gpu_ops() + gpu_host_time() + gpu_models() + without(gpu_other_shapes(), "original")
-    return without(rows, "SciPy", "scikit-learn", FALLBACK)
+    return without(rows, "scikit-learn", *ON_A_CPU)
 
 
 def gpu_quick():
     """The ops' main shapes, without the contenders that take minutes to build."""
-    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", "SciPy", FALLBACK)
+    rows = without(gpu_ops(), "FLA", "accelerated-scan", "CuPy", *ON_A_CPU)
     return [
         row if any(t.versus == COMPILER for t in row.targets) else without([row], COMPILER)[0]
         for row in rows
@@ -245,6 +249,7 @@ def cpu_ops():
         *both_passes(SCAN, "B=4 T=256 M=16 D=48"),
         *both_passes("slot_attention", f"{heads} M=16"),
         *both_passes("slot_gates", "B=4 T=256 M=16"),
+        *both_passes("slot_gates", "B=32 T=256 M=16"),
         *both_passes("rms_norm", "N=1024 D=384"),
         *both_passes("add_rms_norm", "N=1024 D=384"),
         *both_passes("rope", heads),
@@ -305,6 +310,8 @@ def cpu_other_shapes():
         *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", "packed=8")),
         *untuned(SCAN, scan, (*slots, "packed=8")),
         *untuned("rms_norm_rope", heads, (*HEAD_SIZES, "dtype=bfloat16", "dtype=float16")),
+        *[row for op in ROW_OPS for row in untuned(op, "", ("N=64 D=384", "N=4096 D=1024"))],
+        *untuned(LOSS, "N=1024 D=128", ("V=256", "V=4096")),
         *untuned(KNN, graphs, ("J=64", "J=500", "B=1 J=4096"), FORWARD),
         *untuned(CONNECTIVITY, graphs, ("J=64", "J=500"), FORWARD),
         *untuned(CLOUDS, graphs, ("B=256 J=64 F=3", "J=1024 F=128"), FORWARD),
@@ -319,12 +326,10 @@ def cpu_other_shapes():
 
 
 def cpu_full():
-    """Compiling for a CPU takes seconds a graph, so only each op's last pass is compiled."""
-    last = {row.workload: row for row in cpu_ops()}
-    ops = [
-        row if row.passes == last[row.workload].passes else without([row], COMPILER)[0]
-        for row in cpu_ops()
-    ]
+    """Compiling for a CPU takes seconds a graph, so only each op's last row is compiled."""
+    ops = cpu_ops()
+    last = {row.workload: row for row in ops if COMPILER not in row.without}
+    ops = [row if row is last.get(row.workload) else without([row], COMPILER)[0] for row in ops]
     return ops + without(cpu_models() + without(cpu_other_shapes(), "original"), COMPILER)
 
 
@@ -393,6 +398,6 @@ SELECTIONS = {
         {"cuda": gpu_quick, "cpu": lambda: without(cpu_ops(), COMPILER, "FLA")}, seconds=0.2
     ),
     "tiny": Selection(
-        {"cuda": lambda: without(tiny(), FALLBACK), "cpu": tiny}, seconds=0.005, unlisted="tiny"
+        {"cuda": lambda: without(tiny(), *ON_A_CPU), "cpu": tiny}, seconds=0.005, unlisted="tiny"
     ),
 }

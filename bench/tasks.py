@@ -10,7 +10,7 @@ import torch
 
 from bench import environment, measure
 from bench.measure import DEVICE
-from bench.rows import SELECTIONS, Row
+from bench.rows import COMPILED_OP, COMPILER, SELECTIONS, Row
 from bench.trial import Missing
 from bench.workloads import WORKLOADS, rows_of
 from bench.workloads.op import Op
@@ -114,6 +114,8 @@ def described(row):
     workload, fields = WORKLOADS[row.workload], asdict(row)
     left_out = fields.pop("without")
     contenders = [name for name in workload.contenders if not name.startswith(left_out)]
+    if COMPILER not in contenders and COMPILED_OP in contenders:  # it is only there to face that
+        contenders.remove(COMPILED_OP)
     return fields | {"op": isinstance(workload, Op), "contenders": contenders}
 
 

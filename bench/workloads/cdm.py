@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from bench.plain import cdm as plain_cdm
 from bench.plain import cdm_generation
-from bench.rows import PRODUCTS
+from bench.rows import PRODUCTS, WITHOUT_ONEDNN
 from bench.trial import original
 from bench.workloads.model import ALL, EAGER, Model, with_weights_of
 from slotfuse.models.cdm import (
@@ -73,7 +73,7 @@ WORKLOADS = [
         lambda block, x: block(x),
         partial(twin, "CDMBlockV2"),
         plain=partial(plain, "CDMBlockV2"),
-        contenders=(*ALL, PRODUCTS),
+        contenders=(*ALL, WITHOUT_ONEDNN, PRODUCTS),
         cannot_compile=UNROLLS,
     ),
     Model(

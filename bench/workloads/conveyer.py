@@ -13,9 +13,10 @@ import torch.nn.functional as F
 import slotfuse
 from bench.plain import ops as plain
 from bench.plain.conveyer import PlainConveyer
+from bench.rows import WITHOUT_ONEDNN
 from bench.trial import Unchecked, original
 from bench.workloads.inputs import make_belt
-from bench.workloads.model import EAGER, Model
+from bench.workloads.model import ALL, EAGER, Model
 from bench.workloads.op import Entry, Op, baselines
 from slotfuse.models.conveyer import (
     BeltStepOutput,
@@ -186,6 +187,7 @@ WORKLOADS = [
         twin,
         original_loss,
         plain=PlainConveyer,
+        contenders=(*ALL, WITHOUT_ONEDNN),
     ),
     Model(
         "Conveyer generation",

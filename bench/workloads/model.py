@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slotfuse
-from bench.rows import BOTH, PRODUCTS, STEP
+from bench.rows import BOTH, PRODUCTS, STEP, WITHOUT_ONEDNN
 from bench.trial import Missing, Standard, Trial, need_gpu, one_pass, size_in_bytes
 from slotfuse.cuda_graph import CapturedStep
 
@@ -57,6 +57,8 @@ class Model:
                 return call(model, **inputs)
 
         run, leaves = _pass(mixed, model, inputs, row.passes)
+        if contender == WITHOUT_ONEDNN:
+            run = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)(run)
         if contender == PRODUCTS:
             return Trial(_products_of(run), dict, held_bytes=None)  # there is no result to check
         held = size_in_bytes(list(model.parameters())) * (3 if row.passes == STEP else 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import slotfuse
-from bench.rows import BOTH
+from bench.rows import BOTH, COMPILED_OP, COMPILER
 from bench.trial import Standard, Trial, one_pass, size_in_bytes
 
 _TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 3e-2, torch.float16: 3e-2}
@@ -30,7 +30,7 @@ def compiled(entry):
 def baselines(plain, original=None):
     """The entry `plain`, eager and compiled, after the one that `original` loads, if given."""
     theirs = {"original": original} if original else {}
-    return theirs | {"plain": lambda: plain, "torch.compile": lambda: compiled(plain)}
+    return theirs | {"plain": lambda: plain, COMPILER: lambda: compiled(plain)}
 
 
 def on_reference(function):
@@ -58,7 +58,7 @@ class Op:
 
     @property
     def contenders(self):
-        return ["slotfuse", *self.others]
+        return ["slotfuse", *([COMPILED_OP] if COMPILER in self.others else []), *self.others]
 
     def standard(self, row, device):
         """The reference backend's result, one precision up."""
@@ -70,7 +70,8 @@ class Op:
         return Standard(result, _TOLERANCE[dtype], self._moved_bytes(inputs, row))
 
     def trial(self, contender, row, device):
-        entry = self.ours if contender == "slotfuse" else self.others[contender]()
+        ours = {"slotfuse": lambda: self.ours, COMPILED_OP: lambda: compiled(self.ours)}
+        entry = (ours | self.others)[contender]()
         inputs = self._inputs(row, device)
         prepared = entry.prepare(**self._leaves(inputs))
         arguments = [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bench import PUBLISHED, ROOT, plan, progress, report
 from bench.figures import measured_rows, verdict
 from bench.results import Results
-from bench.rows import MAIN
+from bench.rows import COMPILED_OP, COMPILER, MAIN
 
 FIGURES = {
     "slotfuse": {"kernel_s": 4e-5, "wall_s": 5e-5, "moved_bytes": 20_000},
@@ -68,6 +68,19 @@ def test_the_page_shows_losses_and_absences(tmp_path):
     assert "- Liger: not installed" in page
     assert "failed: OutOfMemoryError" in page
     assert "partial" not in page
+
+
+@pytest.mark.parametrize(("compiled_s", "ratio"), [(1, "2.00x"), (4, "**0.50x**")])
+def test_a_cpu_sets_compiled_beside_compiled_and_shows_every_loss(tmp_path, compiled_s, ratio):
+    times = {"slotfuse": 8, COMPILED_OP: compiled_s, "plain": 16, COMPILER: 2}
+    figures = {name: {"wall_s": seconds} for name, seconds in times.items()}
+    results = saved(tmp_path, "cpu", figures=figures, rows=[ROW | {"contenders": list(times)}])
+    assert "| 8.00 s | 16.0 s (plain) | 2.00x |" in report.headline(results)
+    page = report.write_page(results).read_text(encoding="utf-8")
+    assert f"| torch.compile | 2.00 s | {ratio}, both compiled |" in page
+    alike, unlike = page.partition("## Losses")[2].partition("## Main")[0].split("Eager slotfuse")
+    assert ("both compiled" in alike) == (compiled_s > 2)
+    assert "| rope, B=2, forward | torch.compile | **0.25x** |" in unlike
 
 
 def test_a_wall_time_is_never_set_against_a_kernel_time(tmp_path):
