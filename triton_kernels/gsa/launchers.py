@@ -238,6 +238,7 @@ def _token_view(tensor: Tensor) -> View:
 
     The stride between tokens is compiled in, which frees the registers that would hold each row's
     offset. That is not done if it grows with B, since each B would then be compiled anew.
+    Unlike `dense_view`, this covers slices of a packed product, and compiles in no other stride.
     """
     _, per_sample, per_token, per_head, per_entry = gates_view(tensor)
     if not INTERPRETING and (per_token <= per_sample or len(tensor) == 1):
