@@ -157,9 +157,10 @@ def test_too_many_nodes_for_a_graph_are_refused_before_any_work():
         knn_graph(features, 4)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+# Torch 2.16 has no `torch.jit.trace`, but TensorBoard's graphs still use the tracer behind it.
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace`")
 def test_torch_jit_traces_the_fallback():
-    traced = torch.jit.trace(lambda x: knn_graph(x, 3).bits, torch.randn(2, 9, 3))
+    traced = torch.jit._trace.trace(lambda x: knn_graph(x, 3).bits, torch.randn(2, 9, 3))
     features = torch.randn(2, 9, 3)
     assert torch.equal(traced(features), knn_graph(features, 3).bits)
 

@@ -68,7 +68,8 @@ def test_values_that_are_never_read_may_be_anything():
     assert case.op(**inputs)[0].isfinite().all()
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+# Torch 2.16 has no `torch.jit.trace`, but TensorBoard's graphs still use the tracer behind it.
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace`")
 @pytest.mark.parametrize("tracer", ["vmap", "jit", "make_fx"])
 def test_tracers_are_not_asked_for_values(tracer):
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -81,7 +82,7 @@ def test_tracers_are_not_asked_for_values(tracer):
     ordinary, tiny = torch.rand(1, 3, 2), torch.rand(1, 3, 2) * 1e-25
     traced = {
         "vmap": lambda: lambda x: torch.vmap(function)(x[None])[0],
-        "jit": lambda: torch.jit.trace(function, ordinary),
+        "jit": lambda: torch.jit._trace.trace(function, ordinary),
         "make_fx": lambda: make_fx(function)(ordinary),
     }
     with use_backend("reference"):
