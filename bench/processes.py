@@ -32,6 +32,8 @@ class Worker:
 
         command = [sys.executable, "-m", "bench.worker", kind, json.dumps(settings)]
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # the workers already fill the cores
+        # glibc otherwise returns freed memory by chance, which can double a CPU op's time.
+        environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
         if kind == "sanitizer":
             command = [_sanitizer(), *_SANITIZER_OPTIONS, *command]
             environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # each tensor gets its own bounds

@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse import packed_swiglu, swiglu
 from slotfuse.nn.feed_forward import GatedFeedForward
 from slotfuse.nn.projections import fuse
 from slotfuse.ops.swiglu import packed_swiglu_backward
+from slotfuse.reference import swiglu as reference
 from slotfuse.testing import TOLERANCE, assert_close, case_named
 
 SWIGLU, PACKED = case_named("swiglu"), case_named("packed_swiglu")
@@ -105,3 +107,19 @@ def test_a_width_that_does_not_fit_is_refused(columns, width, error, message):
 def test_shapes_are_not_broadcast():
     with pytest.raises(ValueError, match=r"up must have shape .*D=4.*got \[2, 1\]"):
         swiglu(torch.zeros(2, 4), torch.zeros(2, 1))
+
+
+def test_a_large_input_keeps_no_activation_on_the_fallback_and_gives_the_same_bits(monkeypatch):
+    def run():
+        with saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            out = swiglu(gate, up)
+        return out, *torch.autograd.grad(out, (gate, up), torch.ones_like(out))
+
+    (gate, up), kept = (torch.randn(3, 5, requires_grad=True) for _ in range(2)), []
+    small = run()
+    monkeypatch.setattr(reference, "_LARGE", 15)
+    kept.clear()
+    assert all(map(torch.equal, run(), small))
+    assert [x.data_ptr() for x in kept] == [gate.data_ptr(), up.data_ptr()]
+    wide = [x.detach().double().requires_grad_() for x in (gate, up)]
+    assert torch.autograd.gradgradcheck(swiglu, wide)
