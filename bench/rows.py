@@ -305,7 +305,7 @@ def cpu_models():
 
 def cpu_other_shapes():
     heads, scan, graphs = "B=1 T=256 H=8 G=4 D=48", "B=1 T=256 M=16 D=32", "B=2 J=256 F=16 k=16"
-    slots = ("T=1000", *SLOT_COUNTS)
+    slots = ("T=8", "T=1000", *SLOT_COUNTS)
     return [
         *untuned(GSA, f"{heads} M=16", (*slots, *HEAD_SIZES, "per_head=1", "packed=8")),
         *untuned(SCAN, scan, (*slots, "packed=8")),

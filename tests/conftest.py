@@ -105,6 +105,12 @@ def nan_filled_allocations():
 
 
 @pytest.fixture
+def scans_in_chunks(monkeypatch):
+    """Has the scans' references take chunks at a test's small sizes, as they do at real ones."""
+    monkeypatch.setattr("slotfuse.reference.chunks._LONGEST_LOOP", 0)
+
+
+@pytest.fixture
 def group_of_one(monkeypatch):
     """A process group of this process alone."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -20,7 +20,7 @@ from slotfuse.testing import (
 )
 
 CASES = all_cases()
-pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
+pytestmark = pytest.mark.usefixtures("nan_filled_allocations", "scans_in_chunks")
 
 
 @pytest.fixture(params=CASES, ids=lambda case: case.name)

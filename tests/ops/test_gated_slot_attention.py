@@ -12,7 +12,7 @@ from slotfuse.testing import assert_close, randn
 from slotfuse.testing.gates import definition as gates_definition
 from slotfuse.testing.slots import ATTENTION, GSA, STEP, gsa, gsa_definition
 
-pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
+pytestmark = pytest.mark.usefixtures("nan_filled_allocations", "scans_in_chunks")
 both_orders = pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
 ONE_HEAD = {"B": 1, "H": 1, "M": 3}
 

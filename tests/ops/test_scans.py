@@ -9,7 +9,7 @@ from slotfuse import use_backend
 from slotfuse.testing import as_tuple, map_tensors, results, seeded_cotangents
 from slotfuse.testing.slots import GSA, SCAN
 
-pytestmark = pytest.mark.usefixtures("nan_filled_allocations")
+pytestmark = pytest.mark.usefixtures("nan_filled_allocations", "scans_in_chunks")
 STATES = {SCAN.name: ("initial_state",), GSA.name: ("keys", "values")}
 SMALL = {"B": 1, "M": 3}
 

@@ -10,6 +10,7 @@ from slotfuse.reference.hand_derived import HandDerived
 from slotfuse.sequences import Sequences
 
 CHUNK = 16
+_LONGEST_LOOP = 32
 
 
 class Chunks:
@@ -90,6 +91,14 @@ class PackedChunks(Chunks):
         entering = initial[self.sequence][None].where(starts, 0)
         after = recurrence(torch.zeros_like(own[:, 0]), decay, own + decay * entering, starts)
         return entering.where(starts, after.roll(1, 1)), after[0, self.last_chunk]
+
+
+def is_short(tokens: Tensor, cu_seqlens: Tensor | None) -> bool:
+    """Whether a loop over the tokens takes fewer operators than chunks do."""
+    # A tracer would unroll the loop, and so compile it anew for each length.
+    if cu_seqlens is not None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return 0 < tokens.shape[1] <= _LONGEST_LOOP
 
 
 def chunks_of(tokens: Tensor, cu_seqlens: Tensor | None) -> Chunks:

@@ -1,4 +1,4 @@
-"""Reference for `gated_slot_attention`, in chunks and without building the slots.
+"""Reference for `gated_slot_attention`, which builds the slots only for a few tokens.
 
 Shapes below: N chunks of C tokens, G key/value heads with R query heads each, and S sets of gates
 (1 or G), each serving H / S query heads.
@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from slotfuse.precision import wide_dtype, without_autocast
-from slotfuse.reference.chunks import CHUNK, Chunks, chunks_of
+from slotfuse.precision import as_dtype, wide_dtype, without_autocast
+from slotfuse.reference.chunks import CHUNK, Chunks, chunks_of, is_short
 from slotfuse.reference.slot_attention import slot_attention
+
+_FEW_SLOTS = 2**19  # up to so many entries in all tokens' keys, building them is the quicker way
 
 
 class _WideInputs(NamedTuple):
@@ -46,13 +48,15 @@ def gated_slot_attention(
         keys, values = (
             x.new_zeros(chunks.sequences, write.shape[-1], *x.shape[2:]) for x in (k, v)
         )
-    wide = _WideInputs(*[x.to(dtype) for x in (q, k, v, write, log_keep, keys, values)])
+    wide = _WideInputs(*[as_dtype(x, dtype) for x in (q, k, v, write, log_keep, keys, values)])
     if q.shape[1] == 1 and cu_seqlens is None:
         out, keys, values = _step(wide, scale, read_before_write)
+    elif is_short(q, cu_seqlens) and (q.shape[1] <= 4 or q.shape[1] * keys.numel() <= _FEW_SLOTS):
+        out, keys, values = _token_by_token(wide, scale, read_before_write)
     else:
         with without_autocast(q):
             out, keys, values = _chunked(wide, chunks, scale, read_before_write)
-    return out.to(q.dtype), keys, values
+    return as_dtype(out, q.dtype), keys, values
 
 
 def _step(inputs: _WideInputs, scale: float, before: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,6 +64,22 @@ def _step(inputs: _WideInputs, scale: float, before: bool) -> tuple[Tensor, Tens
     write, keep = write.permute(0, 3, 2, 1), log_keep.exp().permute(0, 3, 2, 1)  # [B, M, S, 1]
     new = torch.addcmul(keep * keys, write, k), torch.addcmul(keep * values, write, v)
     return slot_attention(q[:, 0], *((keys, values) if before else new), scale)[:, None], *new
+
+
+def _token_by_token(
+    inputs: _WideInputs, scale: float, before: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Builds every token's slots, with the keys and the values side by side."""
+    q, k, v, write, log_keep, keys, values = inputs
+    widths, states = [k.shape[-1], v.shape[-1]], [torch.cat([keys, values], -1).transpose(1, 2)]
+    written = write.unsqueeze(4) * torch.cat([k, v], -1).unsqueeze(3)  # [B, T, G, M, Dk + Dv]
+    for own, keep in zip(written.unbind(1), log_keep.exp().unsqueeze(4).unbind(1), strict=True):
+        states.append(torch.addcmul(own, keep, states[-1]))
+    read = torch.stack(states[:-1] if before else states[1:], 1).transpose(2, 3)
+    slot_keys, slot_values = read.split_with_sizes(widths, -1)
+    final = states[-1].transpose(1, 2).split_with_sizes(widths, -1)
+    keys, values = (x.clone(memory_format=torch.contiguous_format) for x in final)
+    return slot_attention(q, slot_keys, slot_values, scale), keys, values
 
 
 def _chunked(
