@@ -11,7 +11,7 @@ from torch import Tensor
 
 from slotfuse.backend import can_read
 from slotfuse.precision import without_autocast
-from slotfuse.torch_internals import in_forward_mode, onednn_linear
+from slotfuse.torch_internals import in_forward_mode, is_batched_gradient, onednn_linear
 
 _CPU = torch.cpu.get_capabilities()
 _ONEDNN_IS_FASTER = bool(
@@ -54,7 +54,10 @@ def takes_onednn(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
         return False
     tracks = torch.is_grad_enabled()
     operands = (x, weight) if addend is None else (x, weight, addend)
-    return all(can_read(each) and not (tracks and each.requires_grad) for each in operands)
+    return all(
+        can_read(each) and not (tracks and each.requires_grad) and not is_batched_gradient(each)
+        for each in operands
+    )
 
 
 def linear_output(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

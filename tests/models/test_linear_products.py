@@ -121,6 +121,17 @@ def test_transforms_and_the_compiler_see_the_product():
     assert_as_in_float64(compiled, F.linear, [x, weight])
 
 
+@pytest.mark.parametrize("rows", [4, 67])
+@pytest.mark.parametrize("product", [linear, lambda x, weight: times_matrix(x, weight.T)])
+def test_a_batch_of_gradients(rows, product):
+    inputs, d_out = leaves((rows, 5), (3, 5)), torch.randn(2, rows, 3)
+    found, expected = (
+        torch.autograd.grad(each(*inputs), inputs, d_out, is_grads_batched=True)
+        for each in (product, F.linear)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("watched_pass", [0, 1])
 def test_a_checkpoint_whose_passes_take_different_libraries(watched_pass):
     contexts = [nullcontext(), nullcontext()]
