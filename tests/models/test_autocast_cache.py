@@ -84,6 +84,17 @@ def test_what_autocast_would_read_afresh_is_not_kept(model, mixed):
         assert prepare(model, packed=False).blocks[0].weights is None
 
 
+def test_a_view_of_a_flat_buffer_is_read_afresh_as_autocast_reads_it(model, mixed):
+    up = model.blocks[0].ffn.w_up
+    shape, flat = up.weight.shape, up.weight.detach().flatten().clone()
+    del up.weight
+    up.weight = flat.view(shape).requires_grad_()  # as `functional_call` puts it there
+    with mixed():
+        before = loss_of_ticks(model)
+        flat.zero_()
+        assert loss_of_ticks(model) != before
+
+
 def test_the_gradients_are_those_of_calling_the_layers(model, mixed):
     with mixed():
         shared = loss_of_ticks(model, 2)

@@ -45,13 +45,18 @@ class AutocastCache:
     def packed(self, layers: list[nn.Linear], saves_memory: bool) -> PackedLinear | None:
         """Plain `layers` as one `reused` product, or None if autocast would cast them each time."""
         tensors = [x for layer in layers for x in (layer.weight, layer.bias) if x is not None]
-        if not all(x.is_leaf and x.requires_grad and x.dtype == torch.float32 for x in tensors):
+        if not all(map(_is_cast_once, tensors)):
             return None
         # The copy's graph holds the tensors, so no others can get their ids.
         key = *map(id, tensors), product_dtype(tensors[0]), saves_memory
         if key not in self._copies:
             self._copies[key] = pack_modules([layers])[0].reused(saves_memory)
         return self._copies[key]
+
+
+def _is_cast_once(x: Tensor) -> bool:
+    """Autocast keeps the casts of leaves that are not views, and a parameter is such a leaf."""
+    return isinstance(x, nn.Parameter) and x.requires_grad and x.dtype == torch.float32
 
 
 @cache
