@@ -126,6 +126,21 @@ def test_the_other_models_are_counted_without_a_pass(name):
     assert as_one_batch(model, [batch_of(name, [9, 3])])[0]["totals"]["targets"] > 0
 
 
+@each_model
+@pytest.mark.parametrize("options", [{}, {"prompt": 5}])
+def test_a_subclass_that_scores_fewer_targets_is_counted_as_it_runs(name, options):
+    model = model_without_noise(name)
+
+    class SkipsThePrompt(type(model)):
+        def forward(self, *, targets, prompt=3, **others):
+            in_prompt = torch.arange(targets.shape[1]) < prompt
+            return super().forward(targets=targets.masked_fill(in_prompt, -100), **others)
+
+    model.__class__ = SkipsThePrompt
+    batches = as_one_batch(model, [batch_of(name, x) | options for x in ([12, 4], [8])])
+    torch.testing.assert_close(sum(model(**x) for x in batches), model(**joined(batches)))
+
+
 @pytest.mark.parametrize("name", ["cdm-v3", "conveyer"])
 def test_a_sharded_model_accumulates(name):
     model = model_without_noise(name)
@@ -186,6 +201,17 @@ def test_totals_must_be_the_models_own(name):
     for message, changes in calls.items():
         with pytest.raises(ValueError, match=message):
             model(**batch | changes)
+
+
+@each_model
+def test_a_batch_must_be_a_dict_with_targets(name):
+    model, batch = model_without_noise(name), batch_of(name, [9])
+    for batches in [{TOKENS[name]: batch[TOKENS[name]]}], [batch | {"targets": None}]:
+        with pytest.raises(ValueError, match=r"needs (y or )?targets"):
+            as_one_batch(model, batches)
+    for batches in batch, [tuple(batch.values())]:
+        with pytest.raises(TypeError, match=r"each of batches must be a dict .*got (str|tuple)"):
+            as_one_batch(model, batches)
 
 
 def test_bad_arguments_are_refused():

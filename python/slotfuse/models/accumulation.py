@@ -52,7 +52,7 @@ def as_one_batch(
             "as_one_batch: model must be a language model of slotfuse.models, or a patched one, "
             f"got {type(model).__name__}"
         )
-    parts = [{name: x for name, x in batch.items() if name != "totals"} for batch in batches]
+    parts = [_arguments(batch) for batch in batches]
     if not parts:
         raise ValueError("as_one_batch: batches must hold at least one batch, got none")
     parts = inner._with_draws(parts, group)
@@ -66,9 +66,21 @@ def as_one_batch(
     return [part | {"totals": totals} for part in parts]
 
 
+def _arguments(batch: Mapping[str, Any]) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            "as_one_batch: each of batches must be a dict of the model's keyword arguments, "
+            f"got {type(batch).__name__}"
+        )
+    return {name: x for name, x in batch.items() if name != "totals"}
+
+
 def _count(model: nn.Module, inner: Accumulates, batch: Batch) -> Counts:
     arguments = {name: x for name, x in batch.items() if name != "return_terms"}
-    return inner._loss_counts(**arguments) or model(**arguments, return_terms=True).counts
+    # A subclass's forward may take other arguments, or change which targets are scored.
+    is_ours = getattr(type(inner).forward, "__module__", "").startswith("slotfuse.")
+    counts = inner._loss_counts(**arguments) if is_ours else None
+    return counts or model(**arguments, return_terms=True).counts
 
 
 @contextmanager

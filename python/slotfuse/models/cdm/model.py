@@ -111,11 +111,12 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable, Accumulates):
     def _loss_counts(
         self,
         idx: Tensor,
-        targets: Tensor,
+        targets: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> Counts | None:
-        return _data_counts(self._checked_batch(idx, targets, attention_mask, cu_seqlens))
+        batch = self._checked_batch(idx, targets, attention_mask, cu_seqlens)
+        return None if batch.targets is None else _data_counts(batch)
 
     def _checked_batch(
         self, idx: Tensor, targets: Tensor | None, mask: Tensor | None, cu_seqlens: Tensor | None
