@@ -275,18 +275,25 @@ def cpu_ops():
     ]
 
 
+def on_any_cpu(target):
+    """Only some CPUs take their products from oneDNN, so the report judges the other way too."""
+    return [target, replace(target, contender=WITHOUT_ONEDNN)]
+
+
 def cpu_models():
+    near_its_products = Target("wall_s", 1 / 1.3, PRODUCTS)
     return [
-        *both_passes(
-            "CDM block", "B=4 T=256", both=[Target("wall_s", 1 / 1.3, PRODUCTS)], headline=True
-        ),
+        *both_passes("CDM block", "B=4 T=256", both=on_any_cpu(near_its_products), headline=True),
         row(MAIN, "CDM training", "B=2 T=128 n_layers=2 vocab_size=4096", STEP, headline=True),
         row(MAIN, "CDM generation", "B=1 T=32 new=32", FORWARD, faster(1.5), headline=True),
         *serving("CDM generation", (1,), 32),
         *serving("CDM generation", (32,), 8, "n_layers=1 vocab_size=4096"),
         row(MAIN, "Conveyer shift_belt_left", "B=4", BOTH),
         *both_passes(
-            "Conveyer training", "B=2 T=160 ticks=4 n_layers=2", both=[faster(1.15)], headline=True
+            "Conveyer training",
+            "B=2 T=160 ticks=4 n_layers=2",
+            both=on_any_cpu(faster(1.15)),
+            headline=True,
         ),
         row(MAIN, "Conveyer generation", "B=1 T=32 new=8 n_layers=2", FORWARD, headline=True),
         row(
