@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.reference.graph import by_graphs, by_rows, cast, part, unit_rows, unpack, widened
+from slotfuse.precision import as_dtype
+from slotfuse.reference.graph import by_graphs, by_rows, part, unit_rows, unpack, widened
 from slotfuse.reference.neighbours import differentiable, neighbour_sum, sum_over_edges
 from slotfuse.reference.on_host import are_moderate, array_of, by_choice, distances, unpack_numbers
 from slotfuse.torch_internals import distance_gradient, in_forward_mode
@@ -21,12 +22,12 @@ def total_variation(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     if x.shape[-1] == 0:
         return x.sum((1, 2))
     wide = widened(x)
-    return cast(differentiable(_MeanDistance, wide, bits, _terms(degrees)), x.dtype)
+    return as_dtype(differentiable(_MeanDistance, wide, bits, _terms(degrees)), x.dtype)
 
 
 def synchrony(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     unit = unit_rows(widened(x))
-    return cast((unit * neighbour_sum(unit, bits)).sum((1, 2)) / _terms(degrees), x.dtype)
+    return as_dtype((unit * neighbour_sum(unit, bits)).sum((1, 2)) / _terms(degrees), x.dtype)
 
 
 def _terms(degrees: Tensor) -> Tensor:

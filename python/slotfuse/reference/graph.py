@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.precision import wide_dtype, without_autocast
+from slotfuse.precision import as_dtype, wide_dtype, without_autocast
 from slotfuse.reference.on_host import (
     NUMPY_DTYPES,
     ROUNDED_PRODUCTS,
@@ -38,13 +38,8 @@ def word_count(nodes: int) -> int:
     return (nodes + WORD_BITS - 1) // WORD_BITS
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """``x.to(dtype)``, which takes as long as a small sum even if it has nothing to do."""
-    return x if x.dtype == dtype else x.to(dtype)
-
-
 def widened(x: Tensor) -> Tensor:
-    return cast(x, wide_dtype(x))
+    return as_dtype(x, wide_dtype(x))
 
 
 def pack(edges: Tensor) -> Tensor:
@@ -136,7 +131,7 @@ def degree_scale(degrees: Tensor, dtype: torch.dtype) -> Tensor:
         padded = np.add(array_of(degrees)[..., None], DEGREE_EPS, dtype=NUMPY_DTYPES[dtype])
         return torch.from_numpy(np.reciprocal(np.sqrt(padded)))
     # The gradient of `rsqrt` would cube the result, and underflow.
-    return (cast(degrees, dtype) + DEGREE_EPS).sqrt().reciprocal()[..., None]
+    return (as_dtype(degrees, dtype) + DEGREE_EPS).sqrt().reciprocal()[..., None]
 
 
 def unit_rows(x: Tensor, eps: float = NORM_EPS) -> Tensor:

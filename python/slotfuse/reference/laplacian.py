@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import can_read
-from slotfuse.reference.graph import cast, degree_scale, identity, unpack, widened
+from slotfuse.precision import as_dtype
+from slotfuse.reference.graph import degree_scale, identity, unpack, widened
 from slotfuse.reference.neighbours import less_neighbours
 from slotfuse.torch_internals import in_forward_mode
 
@@ -12,13 +13,13 @@ from slotfuse.torch_internals import in_forward_mode
 def normalized_laplacian(adjacency: Tensor) -> Tensor:
     weights = widened(adjacency)
     scale = degree_scale(weights.sum(-1), weights.dtype)
-    return cast(_subtracted_from_identity(scale * weights, scale), adjacency.dtype)
+    return as_dtype(_subtracted_from_identity(scale * weights, scale), adjacency.dtype)
 
 
 def graph_laplacian(bits: Tensor, degrees: Tensor, dtype: torch.dtype) -> Tensor:
     scale = degree_scale(degrees, torch.float64 if dtype == torch.float64 else torch.float32)
     rows = unpack(bits, bits.shape[1], scale.dtype).mul_(scale)
-    return cast(_subtracted_from_identity(rows, scale), dtype)
+    return as_dtype(_subtracted_from_identity(rows, scale), dtype)
 
 
 def _subtracted_from_identity(rows: Tensor, scale: Tensor) -> Tensor:
@@ -34,4 +35,4 @@ def _subtracted_from_identity(rows: Tensor, scale: Tensor) -> Tensor:
 
 def laplacian_apply(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:
     wide = widened(x)
-    return cast(less_neighbours(wide, bits, degree_scale(degrees, wide.dtype)), x.dtype)
+    return as_dtype(less_neighbours(wide, bits, degree_scale(degrees, wide.dtype)), x.dtype)
