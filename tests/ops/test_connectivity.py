@@ -158,6 +158,12 @@ def test_random_graphs_on_either_side_of_the_fallbacks_change_of_method(J, kinds
     assert_accurate(solve(edges), second_eigenvalue(edges))
 
 
+@pytest.mark.parametrize("J", [2, 160, 161])
+def test_an_empty_batch(J, backend, device):
+    graph = Graph.from_dense(torch.zeros(0, J, J, dtype=torch.bool, device=device))
+    assert algebraic_connectivity(graph).shape == (0,)
+
+
 def test_one_node_has_no_second_eigenvalue():
     with pytest.raises(ValueError, match="J must be at least 2, got 1"):
         algebraic_connectivity(Graph.from_dense(isolated(1)[None]))

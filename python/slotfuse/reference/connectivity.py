@@ -54,7 +54,7 @@ def by_eigenvalues(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor
 
 def by_estimate(bits: Tensor, degrees: Tensor, mask: Tensor | None) -> Tensor:
     """A quick method, and then `by_eigenvalues` for the graphs where that leaves a doubt."""
-    if bits.shape[1] <= _FEW_NODES:
+    if bits.shape[1] <= _FEW_NODES or len(bits) == 0:
         return by_eigenvalues(bits, degrees, mask)
     lambda2 = _proven_estimate(_matrix(bits, degrees, mask), degrees)
     doubtful = lambda2 <= 2 * _TOLERANCE
