@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slotfuse import use_backend
+from slotfuse import gated_scan, use_backend
 from slotfuse.reference.chunks import Chunks
 from slotfuse.testing import TOLERANCE
 from slotfuse.testing.slots import GSA, SCAN
@@ -28,6 +28,13 @@ def test_the_scan_matches_its_definition(device, length, state, dtype):
 @given(LENGTHS, st.booleans(), st.booleans(), st.sampled_from(list(TOLERANCE)))
 def test_the_attention_matches_its_definition(device, length, before, per_head, dtype):
     GSA.check(GSA.inputs(device, dtype, T=length, before=before, per_head=per_head))
+
+
+def test_the_slots_of_one_token_give_gradients_of_zero(device):
+    gates, values = (torch.rand(2, 1, 3, device=device, requires_grad=True) for _ in range(2))
+    slots, _ = gated_scan(gates, values)
+    assert slots.is_contiguous()
+    assert not any(x.any() for x in torch.autograd.grad(slots.sum(), [gates, values]))
 
 
 def test_a_slot_wiped_by_minus_infinity(device):

@@ -29,6 +29,8 @@ def _token_by_token(gates: Tensor, values: Tensor, state: Tensor) -> tuple[Tenso
     ):
         slots.append(state)
         state = torch.lerp(state, value, gate)
+    if len(slots) == 1 and state.requires_grad:  # or `backward` would fail on the slots alone
+        return torch.stack([*slots, state], 1)[:, :1].clone(), state
     return torch.stack(slots, 1), state
 
 
