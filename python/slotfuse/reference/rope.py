@@ -80,10 +80,11 @@ def _rotation(x: Tensor, scale: Tensor, sin: Tensor, interleaved: bool, sign: in
     """`_definition` into one new tensor, in the direction of `sign`."""
     if x.requires_grad and torch.is_grad_enabled():
         return _tracked_rotation(x, scale, sin, interleaved, sign)
+    if in_dispatch_mode():  # a selective checkpoint may keep any tensor, and forbids changing it
+        cos = _pairs(scale, sin.shape[-1], interleaved)[0]
+        return _definition(x, cos, sin if sign > 0 else -sin, interleaved)
     wide = as_dtype(x, scale.dtype)
     out = wide * scale
-    if in_dispatch_mode():  # a selective checkpoint may keep that product, and forbids changing it
-        out = out.clone()
     (first, second, _), turned = (_pairs(each, sin.shape[-1], interleaved) for each in (wide, out))
     turned[0].addcmul_(second, sin, value=-sign)
     turned[1].addcmul_(first, sin, value=sign)
