@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse import use_backend
 from slotfuse.testing import (
@@ -183,6 +184,18 @@ def test_checkpointing_after_use_backend_has_exited(case, name, reentrant, tiny)
         found = case.check(tiny, checkpointed)
     if not reentrant:
         assert_identical(found, plain)
+
+
+@with_gradients
+@pytest.mark.parametrize("counted_pass", [0, 1], ids=["forward", "recomputation"])
+def test_a_checkpoint_with_flops_counted_in_one_pass(case, counted_pass, tiny):
+    """That pass cannot read values, and must still keep the same tensors as the other."""
+    contexts = [nullcontext(), nullcontext()]
+    contexts[counted_pass] = FlopCounterMode(display=False)
+    with use_backend("reference"):
+        case.check(
+            tiny, partial(checkpoint, case.op, use_reentrant=False, context_fn=lambda: contexts)
+        )
 
 
 def test_inference_mode(case, backend, tiny):

@@ -121,6 +121,14 @@ def can_read(tensor: Tensor) -> bool:
     )
 
 
+def can_branch_on(tensor: Tensor) -> bool:
+    """Whether the values of `tensor` may decide what autograd keeps for the backward pass.
+
+    A checkpoint's two runs must keep the same tensors, even if only one of them `can_read`.
+    """
+    return can_read(tensor) and torch_internals.running_checkpoint() is None
+
+
 def is_transformed() -> bool:
     """Whether a tracer or a transform is running, which can follow only plain PyTorch."""
     return (

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from slotfuse.backend import can_read
+from slotfuse.backend import can_branch_on
 from slotfuse.precision import as_dtype, log_keep_floor, wide_dtype
-from slotfuse.torch_internals import in_forward_mode, running_checkpoint
+from slotfuse.torch_internals import in_forward_mode
 
 # Up to this gate, 1 - write loses at most seven bits, as does the derivative of PyTorch's sigmoid.
 _MILD = 1 - 2.0**-7
@@ -19,9 +19,8 @@ def slot_gates(
 ) -> tuple[Tensor, ...]:
     dtype = wide_dtype(route_logits, eta_logits, rate_logits)
     route, eta_logits = as_dtype(route_logits, dtype).softmax(-1), as_dtype(eta_logits, dtype)
-    # Values that can be read allow shortcuts, which give the same bits as the long way. The two
-    # runs of a checkpoint must take the same way, even if only one of them can read.
-    readable = can_read(eta_logits) and route.numel() > 0 and running_checkpoint() is None
+    # Values that can be read allow shortcuts, which give the same bits as the long way.
+    readable = can_branch_on(eta_logits) and route.numel() > 0
     mild = readable and eta_logits.max().item() <= _MILD_LOGIT  # no gate exceeds its sigmoid
     in_place = readable and not (return_routing or torch.is_grad_enabled() or in_forward_mode())
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slotfuse.backend import can_read
+from slotfuse.backend import can_branch_on, can_read
 from slotfuse.precision import as_dtype, wide_dtype, without_autocast
 from slotfuse.reference.on_host import (
     NUMPY_DTYPES,
@@ -138,7 +138,7 @@ def unit_rows(x: Tensor, eps: float = NORM_EPS) -> Tensor:
     """``x / max(|x|, eps)``. Large rows are scaled down first, or their squares would overflow."""
     if x.shape[-1] == 0:
         return x
-    if can_read(x) and x.numel():
+    if can_branch_on(x) and x.numel():
         lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         least, most = (lengths.detach() if lengths.requires_grad else lengths).aminmax()
         if most.item() <= _SAFE_TO_SQUARE:

@@ -25,12 +25,13 @@ def graph_laplacian(bits: Tensor, degrees: Tensor, dtype: torch.dtype) -> Tensor
 def _subtracted_from_identity(rows: Tensor, scale: Tensor) -> Tensor:
     """``I - rows @ diag(scale)``. It overwrites `rows` unless autograd or a tracer needs them."""
     nodes = rows.shape[1]
-    if not can_read(rows) or in_forward_mode():
+    if can_read(rows) and not in_forward_mode():
+        diagonal = torch.eye(nodes, dtype=rows.dtype, device=rows.device)
+        if not rows.requires_grad:
+            return torch.addcmul(diagonal, rows, (-scale).mT, out=rows)
+    else:
         diagonal = identity(nodes, rows.device).to(rows.dtype)
-        return torch.addcmul(diagonal, rows, scale.mT, value=-1)
-    diagonal = torch.eye(nodes, dtype=rows.dtype, device=rows.device)
-    out = None if rows.requires_grad else rows
-    return torch.addcmul(diagonal, rows, (-scale).mT, out=out)
+    return torch.addcmul(diagonal, rows, (-scale).mT)
 
 
 def laplacian_apply(bits: Tensor, degrees: Tensor, x: Tensor) -> Tensor:

@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.backend import can_read
+from slotfuse.backend import can_branch_on, can_read
 from slotfuse.precision import as_dtype, wide_dtype, without_autocast
 from slotfuse.reference.hand_derived import HandDerived
-from slotfuse.torch_internals import running_checkpoint
 
 # A row whose mean square is within this factor of 1 cannot leave float32's range in either pass.
 _ORDINARY_MEAN = 2.0**32
@@ -47,10 +46,9 @@ def _range_factor(x: Tensor, eps: float) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor | None]:
     """The norm, each row's inverse root mean square, and the factor that the row took before."""
-    readable, mean, factor = can_read(x), None, None
-    # Ordinary rows can skip the factor's passes over x, and get the same bits. A checkpoint's two
-    # runs must keep the same tensors, even if only one of them can read x.
-    if readable and x.numel() and running_checkpoint() is None:
+    mean = factor = None
+    # Ordinary rows can skip the factor's passes over x, and get the same bits.
+    if can_branch_on(x) and x.numel():
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         mean = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1])
     if mean is None or not _is_ordinary(mean, eps):
@@ -61,7 +59,7 @@ def _forward(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tens
     inverse = mean.rsqrt()
     y = x * inverse
     if weight is not None:
-        y = y.mul_(weight) if readable else y * weight
+        y = y.mul_(weight) if can_read(x) else y * weight
     return y, inverse, factor
 
 

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from slotfuse.backend import can_read
+from slotfuse.backend import can_branch_on
 from slotfuse.precision import wide_dtype, without_autocast
 from slotfuse.reference.rope import rotate
-from slotfuse.torch_internals import running_checkpoint
 
 
 def prefix_attention(
@@ -50,8 +49,7 @@ def visible(lengths: Tensor, mask: Tensor | None, room: int, tokens: int) -> Ten
 
 def _within(prefix: Tensor, lengths: Tensor) -> Tensor:
     """`prefix` with zeros beyond each row's length, and cut short where that is free to read."""
-    # A checkpoint's two runs must take the same branch, even if only one of them can read.
-    if can_read(lengths) and lengths.numel() and running_checkpoint() is None:
+    if can_branch_on(lengths) and lengths.numel():
         shortest, longest = (max(int(length), 0) for length in lengths.aminmax())
         prefix = prefix[:, :longest]
         if shortest == longest:
