@@ -1,10 +1,11 @@
 """The faults that any op can have, ruled out for every case on both backends."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -269,6 +270,44 @@ def test_opcheck(case, tiny):
             # The test above covers compilation.
             test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
         )
+
+
+def backward_pass_of(case, inputs):
+    """The op's backward pass as a function of the outputs' gradients, and such gradients."""
+    leaves = case.leaves(inputs)
+    outputs = [x for x in as_tuple(case.op(**leaves)) if x.requires_grad]
+    wanted = [x for x in leaves.values() if isinstance(x, torch.Tensor) and x.requires_grad]
+    backward = partial(torch.autograd.grad, outputs, wanted, retain_graph=True)
+    return backward, list(seeded_cotangents(outputs))
+
+
+@with_gradients
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_backward_pass_under_vmap(case, device):
+    with use_backend("reference"):
+        backward, cotangents = backward_pass_of(
+            case, case.inputs(device, torch.float64, **case.tiny)
+        )
+    found = torch.vmap(backward)([torch.stack([x, -x]) for x in cotangents])
+    torch.testing.assert_close(found, [torch.stack([x, -x]) for x in backward(cotangents)])
+
+
+@with_gradients
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward mode calls it
+def test_a_backward_pass_in_forward_mode_loses_no_tangent(case, backend, device):
+    backward, cotangents = backward_pass_of(case, case.inputs(device, torch.float64, **case.tiny))
+
+    def tangents():
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(-x, x) for x in cotangents]
+            return [forward_ad.unpack_dual(x).tangent for x in backward(duals)]
+
+    if backend == "kernel" and case.toolkit == "triton":
+        with pytest.raises(RuntimeError, match="second derivative"):
+            tangents()
+    else:
+        with suppress(NotImplementedError) if "swiglu" in case.name else nullcontext():  # as F.silu
+            torch.testing.assert_close(tangents(), backward(cotangents))
 
 
 def test_a_lazily_negated_view(case, backend, tiny):

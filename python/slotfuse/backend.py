@@ -141,7 +141,11 @@ def is_transformed() -> bool:
 
 def needs_plain_backward(gradient: Tensor) -> bool:
     """Whether this backward pass is itself differentiated or batched, which no kernel serves."""
-    return torch.is_grad_enabled() or torch_internals.is_batched_gradient(gradient)
+    return (
+        torch.is_grad_enabled()
+        or torch_internals.in_forward_mode()
+        or torch_internals.is_batched_gradient(gradient)
+    )
 
 
 @torch_internals.constant_under_compile

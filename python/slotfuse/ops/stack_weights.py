@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import needs_plain_backward, takes_kernel
 from slotfuse.ops.arguments import Arguments
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
@@ -52,10 +52,10 @@ class _StackWeights(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_stacks: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if needs_plain_backward(d_stacks[0]):
             raise RuntimeError(
-                "stack_weights: the kernel has no second derivative; "
-                "run the forward pass under slotfuse.use_backend('reference')"
+                "stack_weights: the kernel has no second derivative and takes no batched "
+                "gradients; run the forward pass under slotfuse.use_backend('reference')"
             )
         scales, *weights = ctx.unread or ctx.saved_tensors
         d_weights, d_scales = _backward(weights, scales, list(d_stacks))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from slotfuse.backend import is_transformed, needs_plain_backward
-from slotfuse.torch_internals import bare_apply, materialized
+from slotfuse.torch_internals import bare_apply, in_function_transform, materialized
 
 
 class HandDerived(NamedTuple):
@@ -45,7 +45,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
         (op, options, count), saved = ctx.call, ctx.saved_tensors
         tensors, kept = saved[:count], saved[count:]
-        if not needs_plain_backward(d_result):
+        if can_write_gradients(d_result):
             return None, None, *op.backward(*tensors, *options, *kept, materialized(d_result))
         wanted = ctx.needs_input_grad[2:]
         found = plain_gradients(lambda *x: op.definition(*x, *options), tensors, wanted, d_result)
@@ -53,6 +53,11 @@ class _Function(torch.autograd.Function):
 
 
 _apply = bare_apply(_Function)
+
+
+def can_write_gradients(d_result: Tensor) -> bool:
+    """Whether this backward pass may work in place, which `vmap` around it does not allow."""
+    return not (needs_plain_backward(d_result) or in_function_transform())
 
 
 def plain_gradients(

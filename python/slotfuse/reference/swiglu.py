@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slotfuse.backend import can_read, is_transformed, needs_plain_backward
-from slotfuse.reference.hand_derived import HandDerived
+from slotfuse.backend import can_read, is_transformed
+from slotfuse.reference.hand_derived import HandDerived, can_write_gradients
 
 # From this size on, taking the activation again in the backward pass is faster than keeping it.
 _LARGE = 2**20
@@ -39,7 +39,7 @@ def packed_backward(product: Tensor, width: int, d_out: Tensor) -> tuple[Tensor,
     """The gradient of the packed product, and the forward's result."""
     gate, up, padding = unpack(product, width)
     active = F.silu(gate)
-    if not needs_plain_backward(d_out):
+    if can_write_gradients(d_out):
         return _packed_gradient(product, width, active, d_out)[0], active.mul_(up)
     opened = gate.sigmoid()
     d_gate = d_out * up * (opened + active * (1 - opened))
