@@ -1,14 +1,20 @@
 """Graphs of different sizes in one batch: `mask=` and `Graph.from_edge_index`."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import slotfuse
-from slotfuse import Graph, algebraic_connectivity, knn, knn_graph
+from slotfuse import Graph, algebraic_connectivity, knn, knn_graph, use_backend
 
 pytestmark = pytest.mark.graph_ops
 each_metric = pytest.mark.parametrize("metric", ["cosine", "euclidean"])
@@ -198,3 +204,19 @@ def test_a_padded_graph_passes_through_a_compiled_function(backend, device):
     rest, *values = torch.compile(results, fullgraph=True, backend="aot_eager")(graph, x)
     assert torch.equal(rest.mask, graph.mask[1:])
     torch.testing.assert_close(values, results(graph, x)[1:])
+
+
+@pytest.mark.usefixtures("cuda_sources")
+def test_the_laplacian_under_a_selective_checkpoint_that_keeps_everything(device):
+    x = torch.randn(2, 6, 3, device=device, requires_grad=True)
+    mask = torch.arange(6, device=device) < torch.tensor([[6], [4]], device=device)
+
+    def diffused(x):
+        return knn_graph(x, 2, mask=mask).laplacian() @ x
+
+    keep = partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
+    )
+    with use_backend("kernel"):
+        outputs = checkpoint(diffused, x, use_reentrant=False, context_fn=keep), diffused(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in outputs))

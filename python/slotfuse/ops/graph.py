@@ -13,6 +13,7 @@ from slotfuse.ops.edge_index import read_edge_index
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.reference import graph as reference
 from slotfuse.reference.laplacian import graph_laplacian
+from slotfuse.torch_internals import in_dispatch_mode
 
 MAX_NODES = 65_536  # the bits of one such graph take 512 MiB
 MAX_GIB_FROM_EDGES = 16  # padding can make a short `edge_index` into a batch of any size
@@ -157,8 +158,11 @@ class Graph:
             dense = _expand("graph_laplacian", self.bits, self.degrees, dtype)
         else:
             dense = graph_laplacian(self.bits, self.degrees, dtype)
-        if self.mask is not None:
-            dense.diagonal(dim1=1, dim2=2).mul_(self.mask)
+        if self.mask is None:
+            return dense
+        if not torch.compiler.is_compiling() and in_dispatch_mode():
+            return dense * self.mask[..., None]  # a selective checkpoint may have kept `dense`
+        dense.diagonal(dim1=1, dim2=2).mul_(self.mask)
         return dense
 
     def _real_nodes(self) -> Tensor:
