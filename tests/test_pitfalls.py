@@ -7,7 +7,11 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 from slotfuse import use_backend
@@ -197,6 +201,28 @@ def test_a_checkpoint_with_flops_counted_in_one_pass(case, counted_pass, tiny):
         case.check(
             tiny, partial(checkpoint, case.op, use_reentrant=False, context_fn=lambda: contexts)
         )
+
+
+@pytest.mark.parametrize(  # a decode step writes to its cache, and is not for training
+    "case", [case for case in CASES if case.name != "decode_step"], ids=lambda case: case.name
+)
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_selective_checkpoint_that_keeps_everything(case, tiled, tiny, monkeypatch):
+    """It refuses to go on if any tensor that it kept has been changed in place."""
+    if tiled:
+        monkeypatch.setattr("slotfuse.reference.graph._CPU_TILE", 8)
+    contexts = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    leaves, witness = case.leaves(tiny), torch.ones((), requires_grad=True)
+
+    def op():  # the witness makes even an op without a gradient run again
+        return *as_tuple(case.op(**leaves)), witness.sin()
+
+    with use_backend("reference"):
+        *outputs, last = checkpoint(op, use_reentrant=False, context_fn=lambda: contexts)
+        found = results(leaves, outputs, seeded_cotangents(outputs))
+        if not any(x.requires_grad for x in outputs):
+            last.backward()
+    case.judge(tiny, found, case.expected(tiny))
 
 
 def test_inference_mode(case, backend, tiny):

@@ -41,6 +41,20 @@ def test_onednn_linear(rows):
     torch.testing.assert_close(found, nn.functional.linear(x, weight, bias))
 
 
+def test_always_recomputed():
+    def policy(context, op, *args, **kwargs):
+        asked.add(op)
+        return torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+    asked, hidden = set(), torch_internals.always_recomputed(torch.mm)
+    forward, _ = torch.utils.checkpoint.create_selective_checkpoint_contexts(policy)
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter, forward:
+        hidden(x, x).sin()
+    assert asked == {torch.ops.aten.sin.default}
+    assert counter.get_total_flops() == 16  # other modes still see it
+
+
 def test_materialized():
     x, seen = torch.ones(2, requires_grad=True), []
     x.register_hook(lambda gradient: seen.append(torch_internals.materialized(gradient) * 2))

@@ -7,12 +7,14 @@ tests/test_torch_internals.py that fails when a new version of PyTorch changes t
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
+from torch.utils import _python_dispatch as dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,6 +72,24 @@ def running_checkpoint() -> CheckpointPass | None:
     if "target_frame_ref" in cells:
         return CheckpointPass(cells["target_frame_ref"].cell_contents(), True)
     return CheckpointPass(cells["frame"].cell_contents, False) if "frame" in cells else None
+
+
+def always_recomputed(function: Function) -> Function:
+    """Hide the operators of `function` from a selective checkpoint, which then keeps none of them.
+
+    It raises if a tensor that it kept is changed, so this is for code that works in place.
+    """
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not in_dispatch_mode():
+            return function(*args, **kwargs)
+        innermost = type(dispatch._get_current_dispatch_mode())
+        hidden = innermost.__module__ == "torch.utils.checkpoint"
+        with dispatch._pop_mode_temporarily() if hidden else nullcontext():
+            return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 # Tensors

@@ -1,14 +1,7 @@
-from functools import partial
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
 
 from slotfuse import rms_norm, rms_norm_rope, rope, use_backend
 from slotfuse.nn import RMSNormRotary, RotaryEmbedding
@@ -29,15 +22,6 @@ both_ops = pytest.mark.parametrize("case", [ROPE, NORM_ROPE], ids=lambda case: c
 def test_any_size_matches_the_definition(length, heads, groups, half, positions, backend, device):
     sizes = {"T": length, "H": heads, "G": groups, "D": 2 * half, "positions": positions}
     NORM_ROPE.check(NORM_ROPE.inputs(device, B=2, **sizes))
-
-
-@both_ops
-def test_a_selective_checkpoint_that_keeps_everything(case, backend, device):
-    keep = partial(
-        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
-    )
-    checkpointed = partial(checkpoint, case.op, use_reentrant=False, context_fn=keep)
-    case.check(case.inputs(device), checkpointed)
 
 
 @both_ops

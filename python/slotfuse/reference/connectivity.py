@@ -13,6 +13,7 @@ from slotfuse.backend import can_read
 from slotfuse.precision import without_autocast
 from slotfuse.reference.graph import by_graphs, exact_matmul, identity, part, unit_rows, unpack
 from slotfuse.reference.laplacian import normalized_laplacian
+from slotfuse.torch_internals import always_recomputed
 
 _SQUARINGS = 23
 _ROUNDING_OF_ZERO = 1e-13  # in a float64 eigenvalue
@@ -22,6 +23,7 @@ _WORTH_THREADS = 512  # nodes
 _FEW_NODES = 160  # up to here, all the eigenvalues cost less than the calls that Lanczos makes
 
 
+@always_recomputed
 def algebraic_connectivity(bits: Tensor, degrees: Tensor, mask: Tensor | None = None) -> Tensor:
     nodes = bits.shape[1]
     if nodes == 1:

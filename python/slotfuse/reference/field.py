@@ -5,8 +5,10 @@ from torch import Tensor
 
 from slotfuse.reference.knn import knn_graph
 from slotfuse.reference.laplacian import laplacian_apply
+from slotfuse.torch_internals import always_recomputed
 
 
+@always_recomputed
 def evolve_field(
     carried: Tensor, drives: Tensor, retention: float, alpha: float, k: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from slotfuse.precision import wide_dtype
 from slotfuse.reference.graph import exact_matmul, unit_rows
+from slotfuse.torch_internals import always_recomputed
 
 SPREAD_SAMPLE = 128
 PREFERRED_SPREAD = 0.8
 
 
+@always_recomputed
 def field_logs(field: Tensor, adjacency: Tensor, scale: Tensor, lots: Tensor | None) -> Tensor:
     field = field.to(wide_dtype(field))
     penalty = spread_penalty(field, scale, lots).to(field.dtype)

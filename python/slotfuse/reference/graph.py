@@ -16,6 +16,7 @@ from slotfuse.reference.on_host import (
     unpack_numbers,
 )
 from slotfuse.torch_internals import (
+    always_recomputed,
     constant_under_compile,
     float32_matmul_precision,
     in_function_transform,
@@ -89,6 +90,7 @@ def from_edges(graphs: Tensor, ends: Tensor, batch: int, nodes: int) -> tuple[Te
     return bits, rows.bincount(minlength=batch * nodes).int().view(batch, nodes)
 
 
+@always_recomputed
 def from_choices(chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Bits and degrees that join each node to its ``chosen [B, J, k]``, except to itself.
 
@@ -194,6 +196,7 @@ def by_rows(compute: Callable[[slice, slice], Tensor], like: Tensor, cost: int) 
     return by_graphs(whole_graphs, like, nodes * cost)
 
 
+@always_recomputed
 def _in_steps(compute: Callable[[slice], Tensor], like: Tensor, dim: int, cost: int) -> Tensor:
     # A loop would fix the sizes of a compiled graph.
     if torch.compiler.is_compiling() or like.is_meta:

@@ -9,9 +9,10 @@ from slotfuse.backend import can_read
 from slotfuse.reference import knn_on_host
 from slotfuse.reference.graph import by_rows, exact_matmul, from_choices, unit_rows, widened
 from slotfuse.reference.on_host import are_moderate
-from slotfuse.torch_internals import in_function_transform
+from slotfuse.torch_internals import always_recomputed, in_function_transform
 
 
+@always_recomputed
 def knn(features: Tensor, k: int, metric: str = "cosine", mask: Tensor | None = None) -> Tensor:
     batch, nodes, width = features.shape
     points = widened(features)

@@ -7,7 +7,7 @@ from slotfuse.backend import can_read
 from slotfuse.precision import as_dtype
 from slotfuse.reference.graph import degree_scale, identity, unpack, widened
 from slotfuse.reference.neighbours import less_neighbours
-from slotfuse.torch_internals import in_forward_mode
+from slotfuse.torch_internals import always_recomputed, in_forward_mode
 
 
 def normalized_laplacian(adjacency: Tensor) -> Tensor:
@@ -16,6 +16,7 @@ def normalized_laplacian(adjacency: Tensor) -> Tensor:
     return as_dtype(_subtracted_from_identity(scale * weights, scale), adjacency.dtype)
 
 
+@always_recomputed
 def graph_laplacian(bits: Tensor, degrees: Tensor, dtype: torch.dtype) -> Tensor:
     scale = degree_scale(degrees, torch.float64 if dtype == torch.float64 else torch.float32)
     rows = unpack(bits, bits.shape[1], scale.dtype).mul_(scale)
