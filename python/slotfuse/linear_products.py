@@ -27,6 +27,7 @@ _LARGE_WEIGHT, _LARGE_PRODUCT = 2**17, 2**24
 _LEAST_INPUTS = 256
 # It cannot add to a total either, so that is done for so many outputs at a time.
 _OUTPUTS_AT_ONCE = 1024
+_FEW_ROWS = 128  # covers a tick of Conveyer, for which a second product would cost a tenth more
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -103,5 +104,5 @@ def _round_rows(rows: int) -> int:
     It compiles and keeps a kernel for each shape, which for batches of ever new lengths would add
     up to gigabytes. This leaves eight shapes between one power of two and the next.
     """
-    dropped_bits = rows.bit_length() - 4 if rows > 64 else 0
+    dropped_bits = rows.bit_length() - 4 if rows > _FEW_ROWS else 0
     return rows >> dropped_bits << dropped_bits

@@ -56,7 +56,7 @@ def assert_as_in_float64(ours, definition, inputs, order=1):
         assert_close(actual, expected)
 
 
-@given(st.integers(1, 3), st.integers(1, 90), st.integers(2, 9), st.booleans(), st.integers(1, 2))
+@given(st.integers(1, 3), st.integers(1, 150), st.integers(2, 9), st.booleans(), st.integers(1, 2))
 def test_a_layer_and_its_derivatives(calls, batch, length, outputs, sums, order):
     def twice(product, mark):
         def function(x, weight, bias):
@@ -121,7 +121,7 @@ def test_transforms_and_the_compiler_see_the_product():
     assert_as_in_float64(compiled, F.linear, [x, weight])
 
 
-@pytest.mark.parametrize("rows", [4, 67])
+@pytest.mark.parametrize("rows", [4, 131])
 @pytest.mark.parametrize("product", [linear, lambda x, weight: times_matrix(x, weight.T)])
 def test_a_batch_of_gradients(rows, product):
     inputs, d_out = leaves((rows, 5), (3, 5)), torch.randn(2, rows, 3)
@@ -143,7 +143,7 @@ def test_a_checkpoint_whose_passes_take_different_libraries(watched_pass):
     assert_as_in_float64(function, F.linear, leaves((4, 5), (3, 5)))
 
 
-@pytest.mark.parametrize("length", [4, 67])
+@pytest.mark.parametrize("length", [4, 131])
 def test_the_output_can_be_edited_in_place(length):
     def edited(product):
         return lambda *inputs: product(*inputs).mul_(3)
@@ -153,11 +153,11 @@ def test_the_output_can_be_edited_in_place(length):
 
 def test_the_loss_in_chunks(calls, monkeypatch):
     monkeypatch.setattr(logit_chunks, "_SMALL_CHUNK_BYTES", 1)
-    targets = torch.randint(11, (301,))
+    targets = torch.randint(11, (601,))
     assert_as_in_float64(
         lambda x, weight, bias: slotfuse.linear_cross_entropy(x, weight, targets, bias=bias),
         lambda x, weight, bias: F.cross_entropy(F.linear(x, weight, bias), targets),
-        leaves((301, 5), (11, 5), (11,)),
+        leaves((601, 5), (11, 5), (11,)),
     )
     assert len(calls) == 4 * (2 + 3)  # in each chunk, the weight's gradient comes in three parts
 
