@@ -51,8 +51,7 @@ def linear_cross_entropy(
     check.tensor("targets", targets, "...", dtypes=INTEGERS)
     check.optional("bias", bias, "V")
     check.at_least(1, "V", "D")
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"{check.op}: reduction must be 'mean' or 'sum', got {reduction!r}")
+    check_reduction(check, reduction)
     if not isinstance(ignore_index, (int, torch.SymInt)):
         kind = type(ignore_index).__name__
         raise TypeError(f"{check.op}: ignore_index must be an int, got {kind}")
@@ -61,9 +60,7 @@ def linear_cross_entropy(
         raise ValueError(
             f"{check.op}: ignore_index must fit in {bits} bits, as targets do, got {ignore_index}"
         )
-    if can_read(targets) and not reference.are_all_scored(targets, check["V"], ignore_index):
-        name = f"targets other than ignore_index={ignore_index}"
-        check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
+    check_targets(check, targets, ignore_index, label="ignore_index=")
 
     call = LossCall(
         hidden, weight, bias, targets, ignore_index, reduction == "mean", product_dtype(weight)
@@ -76,6 +73,18 @@ def linear_cross_entropy(
     if not any(wanted):
         return _fallback_forward(*call, False, False, False)[0]
     return _Fallback.apply(*call, *wanted)
+
+
+def check_reduction(check: Arguments, reduction: str) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"{check.op}: reduction must be 'mean' or 'sum', got {reduction!r}")
+
+
+def check_targets(check: Arguments, targets: Tensor, ignore_index: int, label: str = "") -> None:
+    """Where they can be read, each target must be below the size V, or be `ignore_index`."""
+    if can_read(targets) and not reference.are_all_scored(targets, check["V"], ignore_index):
+        name = f"targets other than {label}{ignore_index}"
+        check.within(name, targets.masked_fill(targets == ignore_index, 0), 0, check["V"] - 1)
 
 
 def _run(fill: Callable[..., None], call: LossCall, wanted: tuple[bool, bool, bool]) -> Outputs:

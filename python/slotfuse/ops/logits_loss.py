@@ -5,8 +5,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from slotfuse.backend import can_read, takes_kernel
+from slotfuse.backend import takes_kernel
 from slotfuse.ops.arguments import INTEGERS, Arguments
+from slotfuse.ops.cross_entropy import check_reduction, check_targets
 from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import logits_loss as reference
@@ -28,11 +29,8 @@ def logits_loss(
     check.tensor("logits", logits, "... V")
     check.tensor("targets", targets, "...", dtypes=INTEGERS)
     check.at_least(1, "V")
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"{check.op}: reduction must be 'mean' or 'sum', got {reduction!r}")
-    if can_read(targets):
-        scored = targets.masked_fill(targets == IGNORED, 0)
-        check.within(f"targets other than {IGNORED}", scored, 0, check["V"] - 1)
+    check_reduction(check, reduction)
+    check_targets(check, targets, IGNORED)
     if takes_kernel(check.op, logits):
         return _forward(logits, targets, reduction == "mean")[0]
     return reference.logits_loss(logits, targets, reduction == "mean")
