@@ -13,7 +13,6 @@ from slotfuse.ops.kernel_op import holds_data, kernel_op
 from slotfuse.ops.scan_arguments import check_sequences, per_sequence
 from slotfuse.precision import wide_dtype
 from slotfuse.reference import scan as reference
-from slotfuse.reference.chunks import running_product
 from slotfuse.sequences import Sequences
 
 MAX_SLOTS = 512
@@ -60,10 +59,20 @@ def gated_scan(
 
     write = gates[:, :, None].to(wide_dtype(gates))
     keep = torch.nn.functional.pad(1 - write, (0, 0, 0, 0, 0, 1), value=1)
-    kept = running_product(keep.flip(1), 1, keep.shape[1]).flip(1)
+    kept = _running_product(keep.flip(1)).flip(1)
     initial = None if initial_state is None else [initial_state[:, :, None]]
     (entering,), (final,) = exchange_states(write, kept, [values[:, :, None]], initial, group)
     return run(gates, values, entering[:, :, 0], None)[0], final[:, :, 0]
+
+
+def _running_product(factors: Tensor) -> Tensor:
+    """``cumprod(1)`` by doubling. Unlike PyTorch's, its derivative needs no host sync at a zero."""
+    reach, size = 1, factors.shape[1]
+    while reach < size:
+        head, tail = factors.split([reach, size - reach], 1)
+        factors = torch.cat([head, tail * factors[:, : size - reach]], 1)
+        reach *= 2
+    return factors
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

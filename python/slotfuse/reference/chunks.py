@@ -106,16 +106,6 @@ def chunks_of(tokens: Tensor, cu_seqlens: Tensor | None) -> Chunks:
     return Chunks(sequences) if cu_seqlens is None else PackedChunks(sequences, cu_seqlens)
 
 
-def running_product(factors: Tensor, dim: int, size: int) -> Tensor:
-    """`cumprod` by doubling. Unlike PyTorch's, its derivative needs no host sync at a zero."""
-    reach = 1
-    while reach < size:
-        head, tail = factors.split([reach, size - reach], dim)
-        factors = torch.cat([head, tail * factors.narrow(dim, 0, size - reach)], dim)
-        reach *= 2
-    return factors
-
-
 def _padded(tokens: Tensor, rows: int) -> Tensor:
     """A copy with `rows` more rows of zeros along T, or fewer if that is negative."""
     # In three dimensions: given four, a traced `pad` and the real one disagree on channels-last.
