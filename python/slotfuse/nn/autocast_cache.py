@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slotfuse.backend import takes_kernel
+from slotfuse.backend import is_transformed, takes_kernel
 from slotfuse.nn.projections import PackedLinear, pack_modules
 from slotfuse.precision import product_dtype
-from slotfuse.torch_internals import in_forward_mode, in_function_transform, running_checkpoint
+from slotfuse.torch_internals import running_checkpoint
 
 
 class AutocastCache:
@@ -27,11 +27,9 @@ class AutocastCache:
     def of(weight: Tensor) -> "AutocastCache | None":
         """The running region's cache, if gradients are recorded for kernels beside `weight`."""
         if (
-            torch.compiler.is_compiling()
+            is_transformed()
             or not torch.is_grad_enabled()
             or product_dtype(weight) == weight.dtype
-            or in_function_transform()
-            or in_forward_mode()
             or running_checkpoint() is not None  # its two runs must save the same tensors
             or not takes_kernel("stack_weights", weight)
         ):

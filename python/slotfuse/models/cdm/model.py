@@ -102,7 +102,9 @@ class CDMLanguageModel(Generates, CDMNetwork, Saveable, Accumulates):
         gates, weight = [routing.gates for routing in routings], self.cfg.entropy_reg
         entropy = summed_entropy_loss(gates, batch.real, batch.cu_seqlens, weight)
         if totals is not None:
-            entropy = share_of(entropy, _data_counts(batch)["sequences"], totals["sequences"])
+            assert batch.real is not None
+            sequences = count_sequences(batch.real, batch.cu_seqlens)
+            entropy = share_of(entropy, sequences, totals["sequences"])
         return {"entropy": entropy}
 
     def _counts(self, batch: PaddedBatch, routings: list[Routing]) -> Counts:
